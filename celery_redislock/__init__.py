@@ -1,0 +1,1 @@
+"""Run a Celery job once: Redis locks for tasks, plain code and caches."""
