@@ -49,6 +49,8 @@ They return a pytest-celery `CeleryTestSetup`:
     .env       The environment for a subprocess of your own that imports the module.
 
 To put the locks behind a proxy: `config={"redislock_url": server.url_for(port=proxy.port)}`.
+`make test-all` repeats on Redis 8 and Valkey the tests that use `redis_url` or `redis_client`, and
+any others that are marked `shared_redis`.
 A failing test shows the journal and what the workers and beats logged during it.
 """
 
@@ -80,6 +82,15 @@ for variable in [name for name in os.environ if name.startswith("CELERY_")]:
 
 REPORTED_LINES = 150
 log_offsets = pytest.StashKey[dict]()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "shared_redis: `make test-all` repeats it on other servers")
+
+
+def pytest_itemcollected(item):
+    if "redis_server" in getattr(item, "fixturenames", ()):
+        item.add_marker("shared_redis")
 
 
 @pytest.fixture(scope="session")
