@@ -5,7 +5,6 @@ import signal
 import socket
 import sys
 
-import psutil
 import pytest
 import redis
 from pytest_celery import CeleryTestSetup, CeleryTestWorker, RabbitMQTestBroker, RedisTestBroker
@@ -22,6 +21,7 @@ from testbed import (
     wait_until,
 )
 from testbed.programs import MissingProgram
+from tests.support.processes import is_dead
 
 TASKS = "tests.support.plain_tasks"
 
@@ -37,13 +37,6 @@ with Process(["sh", "-c", "sleep 600 & wait"]) as process:
     Journal().record("started", pids=[process.pid, *process.children])
     time.sleep(600)
 """
-
-
-def is_dead(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])

@@ -1,0 +1,1 @@
+"""Two workers and two beats share a periodic cache refresh. Run it with `make demo`."""
