@@ -40,8 +40,9 @@ with Process(["sh", "-c", "sleep 600 & wait"]) as process:
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])
-def test_even_frozen_processes_die_with_their_owner(journal, signum):
-    with Process([sys.executable, "-c", OWNER], env=journal.env) as owner:
+def test_even_frozen_processes_die_with_their_owner(journal, tmp_path, signum):
+    env = {**journal.env, "TMPDIR": str(tmp_path)}  # A killed owner cannot remove its files.
+    with Process([sys.executable, "-c", OWNER], env=env) as owner:
         pids = journal.wait_for("started").pids
         assert not any(map(is_dead, pids))
         owner.send_signal(signum)
