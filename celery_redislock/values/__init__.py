@@ -1,0 +1,1 @@
+"""Errors, options, keys and periods: plain values that touch no socket."""
