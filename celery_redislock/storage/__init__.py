@@ -1,0 +1,1 @@
+"""Connections, Lua scripts and the stores that run them."""

@@ -1,0 +1,82 @@
+"""Claims made at publish, parked calls, and the sweep that looks after them."""
+
+from typing import Any, NamedTuple
+
+from ..values.errors import LockUnavailable
+from ..values.text import compact_json
+from .layout import Layout
+from .link import Keys, Link
+from .records import Holder, Offer
+from .scripts import Script
+
+CLAIM = Script("claim")
+PARK = Script("park")
+SWEEP = Script("sweep")
+DUE = Script("due")
+
+MOST_PARKED = 100_000
+LARGEST_PARKED = 8 * 1024 * 1024
+_DUE_BATCH = 500
+
+
+class Duplicate(NamedTuple):
+    task_id: str
+    #: Set if the duplicate may be lost: publish it again as this message.
+    message: str | None = None
+
+
+class Parked(NamedTuple):
+    """park.lua's reply."""
+
+    status: str
+    task_id: str | None
+    holders: list[Holder]
+    offers: list[Offer]
+
+
+class Calls:
+    def __init__(self, link: Link, layout: Layout) -> None:
+        self._link = link
+        self._layout = layout
+
+    def claim(
+        self, keys: Keys, job: str, message: str, task_id: str, ttl: int, timeout: float
+    ) -> Duplicate | None:
+        reply = self._link.run(CLAIM, keys, (job, message, task_id, ttl), timeout)
+        if type(reply) is bytes:
+            return Duplicate(reply.decode())
+        return Duplicate(reply[0].decode(), reply[1].decode()) if reply else None
+
+    def park(
+        self, keys: Keys, ticket: dict[str, Any], body: bytes, timeout: float | None = None
+    ) -> Parked:
+        """An offer of this very call comes back without its body."""
+        args = (compact_json(ticket), body, MOST_PARKED)
+        status, task_id, records, offers = self._link.run(PARK, keys, args, timeout)
+        return Parked(
+            status.decode(),
+            task_id and task_id.decode(),
+            [Holder.parse(record) for record in records],
+            Offer.parse_all(keys, offers),
+        )
+
+    def due(self) -> list[Keys]:
+        """The locks that need a sweep now. A shard that does not answer waits for the next."""
+        shards = [self._layout.root + shard for shard in self._link.shards()]
+        replies = self._link.run_many(DUE, [((shard + b"due",), (_DUE_BATCH,)) for shard in shards])
+        return [
+            (key, shard)
+            for shard, keys in zip(shards, replies, strict=True)
+            if not isinstance(keys, LockUnavailable)
+            for key in keys
+        ]
+
+    def sweep(self, keys: Keys) -> tuple[list[Offer], list[Holder]]:
+        """The calls to publish, and the dead runs whose result others wait for."""
+        offers, orphans = self._link.run(SWEEP, keys, ())
+        return Offer.parse_all(keys, offers), [Holder.parse(record) for record in orphans]
+
+    def now(self, keys: Keys, timeout: float) -> float:
+        """Milliseconds on the clock of the server that has the lock."""
+        seconds, micros = self._link.command(keys[0], (b"TIME",), timeout)
+        return int(seconds) * 1000 + int(micros) / 1000

@@ -1,0 +1,150 @@
+-- The lease model: who holds a lock, who waits for it, and who may enter.
+-- docs/format.md describes the keys. Every script is safe to run twice.
+--
+-- KEYS[1]  the lock; its other keys add a suffix, so they share its cluster slot
+-- KEYS[2]  the start of the keys that the locks of one shard share
+--
+-- A holder's record is "<owner> <token> <since> <json>". A "!" in place of the first space
+-- means that an operator has told the holder to stop.
+
+local lock, line, patience = KEYS[1], KEYS[1] .. ':line', KEYS[1] .. ':patience'
+local OWNER_LENGTH = 32
+-- Another client's release wakes nobody, so the first in line has to ask again.
+local FOREIGN_RECHECK = 50
+
+local function outlive(key, ttl)
+  redis.call('PEXPIRE', key, math.max(redis.call('PTTL', key), ttl))
+end
+
+local function parse(record, expires)
+  local owner, mark, token, rest = string.match(record, '^(%x+)([ !])(%d+) (%d+ {.*)$')
+  return {
+    record = record, expires = expires,
+    owner = owner, stopped = mark == '!', token = token, rest = rest,
+  }
+end
+
+-- The live holders, and the limit that they entered under. A mutex is a string, so that it
+-- excludes any client's SET NX; a semaphore is a hash of "<expires> <record>" by owner.
+local function holders()
+  local kind = redis.call('TYPE', lock).ok
+  if kind == 'none' then return {} end
+  if kind == 'string' then
+    return { parse(redis.call('GET', lock), now() + redis.call('PTTL', lock)) }, 1
+  end
+  local fields, live, limit = redis.call('HGETALL', lock), {}, nil
+  for i = 1, #fields, 2 do
+    local expires, record = string.match(fields[i + 1], '^(%d+) (.*)$')
+    if fields[i] == 'limit' then
+      limit = tonumber(fields[i + 1])
+    elseif tonumber(expires) > now() then
+      live[#live + 1] = parse(record, tonumber(expires))
+    else
+      redis.call('HDEL', lock, fields[i])
+    end
+  end
+  if #live == 0 then redis.call('DEL', lock) end
+  return live, limit
+end
+
+local function write_holder(owner, record, ttl, limit)
+  if limit == 1 then
+    redis.call('SET', lock, record, 'PX', ttl)
+  else
+    redis.call('HSET', lock, 'limit', limit, owner, string.format('%d %s', now() + ttl, record))
+    outlive(lock, ttl)
+  end
+end
+
+local function rewrite_holder(holder, record, limit)
+  write_holder(holder.owner, record, math.max(holder.expires - now(), 1), limit)
+end
+
+local function find_holder(held, owner)
+  for index, holder in ipairs(held) do
+    if holder.owner == owner then return holder, index end
+  end
+end
+
+local function records(held)
+  local all = {}
+  for index, holder in ipairs(held) do all[index] = holder.record end
+  return all
+end
+
+-- When a permit may come free without anyone saying so.
+local function next_expiry(held)
+  local soonest = tonumber(redis.call('ZRANGE', patience, 0, 0, 'WITHSCORES')[2]) or math.huge
+  for _, holder in ipairs(held) do
+    soonest = math.min(soonest, holder.owner and holder.expires + 1 or now() + FOREIGN_RECHECK)
+  end
+  return soonest
+end
+
+-- A place in the line is "<channel><owner>".
+local function leave_line(place)
+  redis.call('ZREM', line, place)
+  redis.call('ZREM', patience, place)
+end
+
+local function drop_dead_waiters()
+  local dead = redis.call('ZRANGEBYSCORE', patience, '-inf', now())
+  for _, place in ipairs(dead) do leave_line(place) end
+  return #dead > 0
+end
+
+local function wake(free_permits)
+  if free_permits < 1 then return end
+  for _, place in ipairs(redis.call('ZRANGE', line, 0, free_permits - 1)) do
+    -- pcall: an ACL may forbid the channel, and its waiters then ask again by themselves.
+    redis.pcall('PUBLISH', place:sub(1, -OWNER_LENGTH - 1), place:sub(-OWNER_LENGTH))
+  end
+end
+
+-- The one admission rule: enter if a permit is left once everybody ahead has had theirs.
+-- Returns the token, or nil, a status and a number: for 'held' the milliseconds after which
+-- to ask again, and for 'limit' the limit of the present holders.
+local function acquire(held, held_limit, owner, ttl, limit, about, channel, wait_ttl, arrival)
+  local mine = find_holder(held, owner)
+  if mine then
+    rewrite_holder({ owner = owner, expires = now() + ttl }, mine.record, limit)
+    return tonumber(mine.token)
+  end
+  if #held > 0 and held_limit ~= limit then return nil, 'limit', held_limit end
+
+  if drop_dead_waiters() then wake(limit - #held) end
+  local place = channel .. owner
+  local rank = redis.call('ZRANK', line, place)
+  local ahead = rank or redis.call('ZCARD', line)
+  if #held + ahead < limit then
+    if rank then leave_line(place) end
+    local token, record = new_record(owner, about)
+    write_holder(owner, record, ttl, limit)
+    return token
+  end
+
+  if channel ~= '' then
+    redis.call('ZADD', line, 'NX', arrival ~= '' and arrival or now_micros(), place)
+    redis.call('ZADD', patience, now() + wait_ttl, place)
+    outlive(line, wait_ttl)
+    outlive(patience, wait_ttl)
+  end
+  local expiry = next_expiry(ahead < limit and held or {})
+  return nil, 'held', math.min(expiry - now(), wait_ttl)
+end
+
+-- Gives up the owner's permit or its place in line, and wakes whoever may now enter.
+-- Returns whether the permit was still good, and the holders that remain.
+local function release(owner, limit, channel)
+  local held, held_limit = holders()
+  local mine, index = find_holder(held, owner)
+  if mine then
+    table.remove(held, index)
+    if #held == 0 then redis.call('DEL', lock) else redis.call('HDEL', lock, owner) end
+  else
+    leave_line(channel .. owner)
+  end
+  drop_dead_waiters()
+  wake((#held > 0 and held_limit or limit) - #held)
+  return mine ~= nil and not mine.stopped, held
+end

@@ -1,0 +1,92 @@
+-- Changes a message's state outside a lease.
+--
+-- ARGV  1 job   2 message   3 action   4 milliseconds   5 who acts
+--   end       it is about to get a final state without running, unless a copy has the say
+--   end-copy  the same, for a message that the broker may deliver again
+--   done      its result is stored
+--   reopen    it went back to the broker
+--   withdraw  it will never run
+--   disown    the same, and its holder is being killed: that holder is nobody's duplicate now
+--   unsent    its publish failed
+--   decline   this worker cannot publish the offer, and leaves it to another
+--   mourned   the result of its dead run is stored
+-- Returns {status, offers}. The status is 'finished', 'copy', 'ending', 'shared' or 'ok'.
+
+--#include _clock
+--#include _lease
+--#include _calls
+
+local job, message, action, ttl, actor = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+local held, limit = holders()
+local copied = redis.call('HEXISTS', message_key(message), 'copied') == 1
+local actions = {}
+
+local function leave_to_sweep(ticket)
+  take_back(ticket)
+  redis.call('ZADD', leaving, 'XX', ticket.outcome and now() or redis.call('ZSCORE', leaving, message) or 0, message)
+  redis.call('ZADD', due_index, now(), lock)
+end
+
+actions['end'] = function(has_copies)
+  local status = copy_status(held, message, actor)
+  if status then return status end
+  consume(job, message)
+  if has_copies or copied then
+    note_message(message, 'ending', now() + ttl, 'by', actor)
+    return 'ending'
+  end
+end
+
+actions['end-copy'] = function() return actions['end'](true) end
+
+function actions.done() finish_message(message, copied and math.max(ttl, DAY) or ttl) end
+
+function actions.reopen() redis.call('HDEL', message_key(message), 'ending', 'by') end
+
+function actions.withdraw()
+  local is_shared = consume(job, message)
+  if copied then finish_message(message, DAY) end
+  return is_shared and 'shared'
+end
+
+function actions.disown()
+  local holder = running(held, message)
+  if holder then
+    local info = about(holder)
+    info.job, info.shareable = nil, nil
+    rewrite_holder(holder, string.match(holder.record, '^[^{]*') .. cjson.encode(info), limit)
+  end
+  redis.call('HDEL', shared, message)
+  return actions.withdraw()
+end
+
+function actions.unsent()
+  local ticket = load_ticket(message)
+  if ticket and ticket.shared then
+    -- Other callers' updates ride on it.
+    note_message(message, 'copied', 1)
+    leave_to_sweep(ticket)
+  elseif not ticket and copied then
+    -- An earlier publish may still arrive, so keep the id, and let the next call try again.
+    if redis.call('HGET', claim_key(job), 'message') == message then
+      redis.call('HSET', claim_key(job), 'published', 0)
+    end
+  else
+    return actions.withdraw()
+  end
+end
+
+function actions.decline()
+  local ticket = load_ticket(message)
+  if ticket then leave_to_sweep(ticket) end
+end
+
+function actions.mourned() redis.call('HDEL', shared, message) end
+
+local status = actions[action]() or 'ok'
+if action == 'unsent' or action == 'decline' then
+  -- This caller cannot publish, so it is offered nothing.
+  redis.call('ZADD', due_index, 'XX', now(), lock)
+  return { status, {} }
+end
+return { status, dispatch(held) }

@@ -1,0 +1,83 @@
+-- A task call asks to start: acquire.lua, for a message that may be a copy or a parked call.
+--
+-- ARGV  1-7 as in acquire.lua   8 job   9 message
+--       10 flags: p read the period; o go behind parked calls; d debounce first; n never delivered before
+-- Returns the token, or {status, number, holders, now, period, copied, body, outcome, offers}.
+--   granted   number is the token
+--   held      number is when to ask again
+--   limit     number is the holders' limit
+--   finished  another delivery of this message has finished
+--   copy      another delivery of this message is running
+--   parked    it is not this parked call's turn; it will be offered again
+--   resolved  this parked call does not run: see outcome
+
+--#include _clock
+
+local key, owner, job, message, flags = KEYS[1], ARGV[1], ARGV[8], ARGV[9], ARGV[10]
+local period = flags:find('p') and redis.call('GET', key .. ':period:' .. job) or false
+
+-- An untouched mutex, and a message that nobody shares, need none of what follows.
+if ARGV[3] == '1' and redis.call('EXISTS', key, key .. ':line', key .. ':tickets', key .. ':message:' .. message) == 0 then
+  local claim = redis.call('HMGET', key .. ':queued:' .. job, 'message', 'shared')
+  if not claim[2] then
+    local token, record = new_record(owner, ARGV[4])
+    redis.call('SET', key, record, 'PX', ARGV[2])
+    if claim[1] == message then redis.call('DEL', key .. ':queued:' .. job) end
+    if not flags:find('p') then return token end
+    return { 'granted', token, {}, now(), period }
+  end
+end
+
+--#include _lease
+--#include _calls
+
+local ttl, limit = tonumber(ARGV[2]), tonumber(ARGV[3])
+local held, held_limit = holders()
+local ticket = load_ticket(message)
+
+local function reply(status, number, outcome, offers)
+  local record = redis.call('HMGET', message_key(message), 'copied', 'body')
+  return { status, number or 0, records(held), now(), period, record[1], record[2], outcome or false, offers or {} }
+end
+
+local function back_to_parked()
+  take_back(ticket)
+  return reply('parked', 0, false, dispatch(held))
+end
+
+if not find_holder(held, owner) then
+  local status = copy_status(held, message, owner)
+  if status == 'finished' and flags:find('n') then
+    redis.call('DEL', message_key(message))
+  elseif status == 'finished' then
+    consume(job, message)
+    return reply(status, 0, false, dispatch(held))
+  elseif status then
+    return reply(status)
+  end
+
+  if ticket and ticket.outcome then
+    return reply('resolved', 0, redis.call('HGET', outcomes, ticket.outcome) or ticket.outcome)
+  elseif ticket then
+    local early = (ticket.not_before or 0) > now()
+    if early or #held + redis.call('ZRANK', parked, message) >= limit then return back_to_parked() end
+  elseif flags:find('o') then
+    local ahead = redis.call('ZCARD', parked)
+    if flags:find('d') or (ahead > 0 and #held + ahead >= limit) then return reply('held') end
+  end
+end
+
+local token, status, number = acquire(held, held_limit,
+  owner, ttl, limit, ARGV[4], ARGV[5], tonumber(ARGV[6]), ARGV[7])
+if not token then
+  if ticket and status == 'held' then return back_to_parked() end
+  return reply(status, number)
+end
+
+local is_shared = consume(job, message)
+if is_shared or ticket then
+  local mine = find_holder(holders(), owner)
+  if is_shared then watch_shared(mine) end
+  if ticket then redis.call('ZADD', due_index, 'XX', 'LT', mine.expires, lock) end
+end
+return reply('granted', token)

@@ -1,0 +1,170 @@
+"""A link to a single server, over a bounded pool of connections."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from hiredis import ReplyError
+
+from ..process import reset_now_and_after_fork
+from ..values.errors import LockUnavailable
+from .link import Keys, ScriptCall
+from .scripts import Script
+from .wire import BROKEN, TIMED_OUT, Command, Connector, Wire, open_wire, pack_command
+
+DEFAULT_TIMEOUT = 2.0
+MOST_CONNECTIONS = 32
+RESEND_MARK = b"again"
+
+
+class Server:
+    def __init__(self, address: str, new_connector: Callable[[], Connector]) -> None:
+        self.address = address
+        self._new_connector = new_connector
+        reset_now_and_after_fork(self)
+
+    def reset(self) -> None:
+        self._connect: Connector | None = None
+        self._idle: list[Wire] = []
+        # Weak, so that a connection that an interrupt drops at any point stops counting.
+        self._open: weakref.WeakSet[Wire] = weakref.WeakSet()
+        self._opening = 0
+        self._turnstile = threading.Lock()
+
+    def run(self, script: Script, keys: Keys, args: Command, timeout: float | None = None) -> Any:
+        command = (b"EVALSHA", script.sha, len(keys), *keys, *args)
+        resend = (*command, RESEND_MARK) if script.resend_mark else None
+        reply = self._exchange(pack_command(command), 1, timeout, resend)[0]
+        if type(reply) is ReplyError:
+            reply = self._recover(script, [(keys, args)], [reply], timeout)[0]
+            if isinstance(reply, LockUnavailable):
+                raise reply
+        return reply
+
+    def run_many(
+        self, script: Script, calls: Sequence[ScriptCall], timeout: float | None = None
+    ) -> list[Any]:
+        commands = [(b"EVALSHA", script.sha, len(keys), *keys, *args) for keys, args in calls]
+        try:
+            return self._recover(script, calls, self.pipeline(commands, timeout), timeout)
+        except LockUnavailable as error:
+            return [error] * len(calls)
+
+    def command(self, key: bytes, command: Command, timeout: float | None = None) -> Any:
+        reply = self._exchange(pack_command(command), 1, timeout)[0]
+        if type(reply) is ReplyError:
+            raise self._refused(reply)
+        return reply
+
+    def pipeline(self, commands: Sequence[Command], timeout: float | None = None) -> list[Any]:
+        """Runs the commands on one connection. An error reply is returned as a `ReplyError`."""
+        return self._exchange(b"".join(map(pack_command, commands)), len(commands), timeout)
+
+    def shard_of(self, key: bytes) -> bytes:
+        return b""
+
+    def shards(self) -> Sequence[bytes]:
+        return (b"",)
+
+    def servers(self) -> "Sequence[Server]":
+        return (self,)
+
+    def broadcaster(self) -> "Server":
+        return self
+
+    def clone(self) -> "Server":
+        return Server(self.address, self._new_connector)
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._discard(self._idle.pop())
+
+    def dedicated_wire(self, timeout: float = DEFAULT_TIMEOUT) -> Wire:
+        """A connection outside the pool. Raises one of `BROKEN`."""
+        if self._connect is None:
+            self._connect = self._new_connector()
+        return open_wire(self._connect, timeout)
+
+    def _exchange(
+        self, request: bytes, count: int, timeout: float | None, resend: Command | None = None
+    ) -> list[Any]:
+        """An idle connection may have gone stale, so a failure on one gets a second try."""
+        limit = timeout or DEFAULT_TIMEOUT
+        try:
+            wire, reused = self._idle.pop(), True
+        except IndexError:
+            wire, reused = self._spare_wire(limit)
+        try:
+            replies = wire.exchange(request, count, limit)
+        except BROKEN as error:
+            self._discard(wire)
+            self.close()
+            if not reused or (timeout and isinstance(error, TIMED_OUT)):
+                raise self._unreachable(error) from error
+        except BaseException:
+            self._discard(wire)
+            raise
+        else:
+            self._idle.append(wire)
+            return replies
+        return self._exchange(pack_command(resend) if resend else request, count, timeout)
+
+    def _spare_wire(self, timeout: float) -> tuple[Wire, bool]:
+        """A new connection, or when there are enough, the next one that comes free."""
+        deadline = time.monotonic() + timeout
+        with self._turnstile:
+            while len(self._open) + self._opening >= MOST_CONNECTIONS:
+                with suppress(IndexError):
+                    return self._idle.pop(), True
+                if time.monotonic() > deadline:
+                    raise self._unreachable("all connections are busy")
+                time.sleep(0.0002)
+        try:
+            self._opening += 1
+            wire = self.dedicated_wire(timeout)
+            self._open.add(wire)
+        except BROKEN as error:
+            raise self._unreachable(error) from error
+        finally:
+            self._opening -= 1
+        return wire, False
+
+    def _discard(self, wire: Wire) -> None:
+        self._open.discard(wire)
+        wire.close()
+
+    def _recover(
+        self, script: Script, calls: Sequence[ScriptCall], replies: list[Any], timeout: float | None
+    ) -> list[Any]:
+        """Repeats the calls that met an empty script cache or a demoted primary."""
+        failed = [index for index, reply in enumerate(replies) if type(reply) is ReplyError]
+        if any("READONLY" in str(replies[index]) for index in failed):
+            self.close()
+        again = [
+            i for i in failed if "NOSCRIPT" in str(replies[i]) or "READONLY" in str(replies[i])
+        ]
+        if again:
+            # The first call loads the script: EVAL is allowed where SCRIPT LOAD may not be.
+            commands: list[Command] = [
+                (*head, len(calls[index][0]), *calls[index][0], *calls[index][1])
+                for index in again
+                for head in [
+                    (b"EVAL", script.source) if index == again[0] else (b"EVALSHA", script.sha)
+                ]
+            ]
+            for index, reply in zip(again, self.pipeline(commands, timeout), strict=True):
+                replies[index] = reply
+        for index in failed:
+            if type(replies[index]) is ReplyError:
+                replies[index] = self._refused(replies[index])
+        return replies
+
+    def _refused(self, reply: ReplyError) -> LockUnavailable:
+        return LockUnavailable(f"Redis at {self.address} refused the request: {reply}")
+
+    def _unreachable(self, cause: object) -> LockUnavailable:
+        return LockUnavailable(f"Redis at {self.address} did not answer: {cause}")

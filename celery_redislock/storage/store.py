@@ -1,0 +1,157 @@
+"""The store: what the lock needs from Redis, whichever way it is deployed."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from ..values.errors import LockUnavailable
+from .calls import Calls
+from .layout import Layout
+from .link import Keys, Link
+from .records import Answer, Bid, Closing, Holder, Offer, Released, Snapshot
+from .scripts import Script
+from .server import RESEND_MARK, Server
+
+ACQUIRE = Script("acquire")
+START = Script("start")
+RENEW = Script("renew")
+RELEASE = Script("release", resend_mark=True)
+END = Script("end", resend_mark=True)
+SETTLE = Script("settle")
+INSPECT = Script("inspect")
+STOP = Script("stop")
+
+#: A waiter's place is kept for its lease, but no longer than this many milliseconds.
+LONGEST_PATIENCE = 15_000
+
+RENEWED, GONE, STOPPED = 1, 0, -1
+_HELD, _NOT_HELD = Released(True), Released(False)
+
+
+class Store(Protocol):
+    """Every method is safe to call twice, and raises `LockUnavailable` if it cannot answer."""
+
+    layout: Layout
+
+    @property
+    def calls(self) -> Calls | None:
+        """Claims and parked calls. None where they, and limits above 1, cannot be made safe."""
+
+    @property
+    def links(self) -> Sequence[Link]: ...
+
+    def keys(self, name: str) -> Keys: ...
+
+    def acquire(self, bid: Bid) -> int | Answer:
+        """The token, or an answer that may also be a grant."""
+
+    def renew(self, bids: Sequence[Bid], timeout: float) -> list[int | LockUnavailable]:
+        """For each bid: RENEWED, GONE, STOPPED, or the error that left it open."""
+
+    def release(
+        self,
+        bid: Bid,
+        closing: Closing | None = None,
+        timeout: float | None = None,
+        again: bool = False,
+    ) -> Released:
+        """Gives up a permit or a place in line. `again` says that an earlier try may have."""
+
+    def settle(
+        self,
+        keys: Keys,
+        job: str,
+        message: str,
+        action: str,
+        ttl: int = 0,
+        actor: bytes = b"",
+        timeout: float | None = None,
+    ) -> tuple[str, list[Offer]]:
+        """Changes a message's state outside a lease, as settle.lua describes."""
+
+    def inspect(self, keys: Keys, job: str = "", tickets: int = 0) -> Snapshot: ...
+
+    def stop(self, keys: Keys, owners: Sequence[str], force: bool = False) -> list[Holder]:
+        """Ends those holders' leases. The owner "" is another client's plain SET."""
+
+    def broadcasters(self) -> Sequence[Callable[[], Server]]:
+        """Where to listen, so as to hear every wake-up."""
+
+    def clone(self) -> "Store":
+        """The same store on connections of its own."""
+
+    def close(self) -> None: ...
+
+
+class RedisStore:
+    """One server, one Sentinel group or one cluster."""
+
+    def __init__(self, link: Link, layout: Layout) -> None:
+        self.layout = layout
+        self.link = link
+        self.links = (link,)
+        self.calls = Calls(link, layout)
+
+    def keys(self, name: str) -> Keys:
+        key = self.layout.lock_key(name)
+        return key, self.layout.root + self.link.shard_of(key)
+
+    def acquire(self, bid: Bid) -> int | Answer:
+        ttl = bid.ttl
+        patience = ttl if ttl < LONGEST_PATIENCE else LONGEST_PATIENCE
+        args = (bid.owner, ttl, bid.limit, bid.about, bid.channel, patience, b"")
+        if bid.call is None:
+            reply = self.link.run(ACQUIRE, bid.keys, args)
+        else:
+            reply = self.link.run(START, bid.keys, args + bid.call)
+        return reply if type(reply) is int else Answer.parse(bid.keys, reply)
+
+    def renew(self, bids: Sequence[Bid], timeout: float) -> list[int | LockUnavailable]:
+        calls = [(bid.keys[:1], (bid.owner, bid.ttl, bid.limit)) for bid in bids]
+        return self.link.run_many(RENEW, calls, timeout)
+
+    def release(
+        self,
+        bid: Bid,
+        closing: Closing | None = None,
+        timeout: float | None = None,
+        again: bool = False,
+    ) -> Released:
+        args: tuple[bytes | str | int, ...] = (bid.owner, bid.limit, bid.channel)
+        script = RELEASE
+        if closing is not None and bid.call is not None:
+            script, args = END, args + bid.call[:2] + closing
+        reply = self.link.run(script, bid.keys, (*args, RESEND_MARK) if again else args, timeout)
+        if type(reply) is int:
+            return _HELD if reply else _NOT_HELD
+        if reply == b"joiners":
+            return Released(False, wants_outcome=True)
+        return Released(bool(reply[0]), Offer.parse_all(bid.keys, reply[1]))
+
+    def settle(
+        self,
+        keys: Keys,
+        job: str,
+        message: str,
+        action: str,
+        ttl: int = 0,
+        actor: bytes = b"",
+        timeout: float | None = None,
+    ) -> tuple[str, list[Offer]]:
+        status, offers = self.link.run(SETTLE, keys, (job, message, action, ttl, actor), timeout)
+        return status.decode(), Offer.parse_all(keys, offers)
+
+    def inspect(self, keys: Keys, job: str = "", tickets: int = 0) -> Snapshot:
+        return Snapshot.parse(self.link.run(INSPECT, keys, (job, tickets)))
+
+    def stop(self, keys: Keys, owners: Sequence[str], force: bool = False) -> list[Holder]:
+        records = self.link.run(STOP, keys, ("force" if force else "", *owners))
+        return [Holder.parse(record) for record in records]
+
+    def broadcasters(self) -> Sequence[Callable[[], Server]]:
+        return (self.link.broadcaster,)
+
+    def clone(self) -> "RedisStore":
+        return RedisStore(self.link.clone(), self.layout)
+
+    def close(self) -> None:
+        self.link.close()
