@@ -1,0 +1,1 @@
+"""`Locks` and `Lock`: the lock as application code sees it."""

@@ -1,0 +1,179 @@
+"""A handle on one named lock."""
+
+import logging
+import math
+from time import monotonic
+from types import TracebackType
+from typing import Any
+
+from ..process import current_caller, logger
+from ..signals import lock_contended
+from ..storage.records import Answer, Holder
+from ..timing.keeper import Keeper
+from ..timing.lease import Lease
+from ..values.errors import LockConfigError, LockError, LockHeld, LockLost
+from ..values.options import DEFAULT_WAIT, LOCK_PARSERS, Duration, LockOptions, parse
+from ..values.text import quoted
+from .holds import Hold, holds_of, open_hold
+
+
+class Lock:
+    """Made by `Locks.lock`. It may be used again, and by several threads.
+
+    It is reentrant by name, for the innermost of asyncio task, greenlet and thread.
+    """
+
+    __slots__ = ("_keeper", "_latest", "_options", "name")
+
+    def __init__(
+        self, keeper: Keeper, name: str, options: LockOptions, lease: Lease | None = None
+    ) -> None:
+        self._keeper = keeper
+        self._options = options
+        self._latest = lease
+        #: With `stripes`, the name of the stripe.
+        self.name = name
+
+    def acquire(self, blocking: bool = True, timeout: Duration | None = None) -> bool:
+        """Waits for `timeout`, else for the lock's `max_wait` if it has one, else without end."""
+        wait = self._options.max_wait if blocking else 0.0
+        if blocking and timeout is not None:
+            wait = parse(f"lock {quoted(self.name)}", {"timeout": timeout}, _TIMEOUT)["timeout"]
+        return self._enter(math.inf if wait is None else wait, scoped=False) is None
+
+    def release(self) -> None:
+        """Raises `LockLost` if the lock was lost while it was held."""
+        holds, keeper = holds_of(current_caller()), self._keeper
+        hold = holds.get((keeper, self.name))
+        if hold is None:
+            raise LockError(f"The lock {quoted(self.name)} is not held by this caller.")
+        lease = hold.lease
+        if hold.depth > 1:
+            hold.depth -= 1
+            notice_expiry(keeper, lease)
+        else:
+            keeper.release(lease)
+            del holds[keeper, self.name]
+        if lease.lost:
+            raise lease.loss()
+
+    @property
+    def held(self) -> bool:
+        """Whether this caller holds the lock now."""
+        hold = open_hold(holds_of(current_caller()), self._keeper, self.name)
+        return hold is not None and hold.lease.is_live()
+
+    @property
+    def token(self) -> int:
+        """The fencing token: it rises with each new holder of this name."""
+        if (lease := self._lease()) is None:
+            raise LockError(f"The lock {quoted(self.name)} has no token: it was not acquired.")
+        return lease.token
+
+    def check(self) -> None:
+        """Raises `LockLost` unless the lock is still good. It costs no round trip."""
+        lease = self._lease()
+        if lease is not None:
+            notice_expiry(self._keeper, lease)
+            if lease.lost:
+                raise lease.loss()
+        if lease is None or lease.ended:
+            raise LockLost(f"The lock {quoted(self.name)} is not held.")
+
+    def __enter__(self) -> "Lock":
+        wait = self._options.max_wait
+        self.enter_within(DEFAULT_WAIT if wait is None else wait)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self.release()
+        except LockLost:
+            if error is None:  # A loss never hides the block's own exception.
+                raise
+
+    def __repr__(self) -> str:
+        return f"<Lock {quoted(self.name)}>"
+
+    def enter_within(self, wait: float) -> None:
+        if (answer := self._enter(wait, scoped=True)) is not None:
+            raise held_error(self.name, answer.holders, waited=wait)
+
+    def _enter(self, wait: float, scoped: bool) -> Answer | None:
+        """None once the lock is held, else Redis's refusal."""
+        caller, keeper, name = current_caller(), self._keeper, self.name
+        holds = holds_of(caller)
+        if holds and (hold := open_hold(holds, keeper, name)) is not None:
+            self._latest = reenter(keeper, hold, self._options)
+            return None
+        lease = Lease(name, keeper.store.keys(name), self._options, keeper.about)
+        answer = keeper.acquire(lease, caller, wait, _report_waiting)
+        try:
+            if answer is None or answer.status == "granted":
+                holds[keeper, name] = Hold(lease, scoped)
+                self._latest = lease
+                return None
+        except BaseException:
+            keeper.release(lease)
+            raise
+        if wait == 0:
+            _report(lease, answer, "raise" if scoped else "skip")
+        return answer
+
+    def _lease(self) -> Lease | None:
+        """This caller's lease; for a thread that the holder spawned, the holder's."""
+        hold = open_hold(holds_of(current_caller()), self._keeper, self.name)
+        return self._latest if hold is None else hold.lease
+
+
+def notice_expiry(keeper: Keeper, lease: Lease) -> None:
+    if reason := lease.overdue(monotonic()):
+        keeper.watchdog.lose(lease, reason)
+
+
+def reenter(keeper: Keeper, hold: Hold, options: LockOptions) -> Lease:
+    lease = hold.lease
+    if options.limit != lease.limit:
+        raise LockConfigError(
+            f"The lock {quoted(lease.name)} is held with limit={lease.limit}, and was entered "
+            f"again with limit={options.limit}. Use one limit for a name."
+        )
+    notice_expiry(keeper, lease)
+    if lease.lost:
+        raise lease.loss()
+    hold.depth += 1
+    return lease
+
+
+def describe_holders(holders: list[Holder]) -> str:
+    if not holders:
+        return "is promised to a caller that came earlier"
+    others = f" and {len(holders) - 1} more" if len(holders) > 1 else ""
+    return f"is held by {holders[0]}{others}"
+
+
+def held_error(name: str, holders: list[Holder], waited: float, subject: str = "") -> LockHeld:
+    gave_up = f" Gave up after {waited:.3g} s; see max_wait." if waited else ""
+    start = f"{subject}: the" if subject else "The"
+    message = f"{start} lock {quoted(name)} {describe_holders(holders)}.{gave_up}"
+    return LockHeld(message, name, holders[0].task_id if holders else None)
+
+
+def _report_waiting(lease: Lease, answer: Answer) -> None:
+    _report(lease, answer, "wait")
+
+
+def _report(lease: Lease, answer: Answer, outcome: str) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        logger.debug("The lock %s %s.", quoted(lease.name), describe_holders(answer.holders))
+    if lock_contended.receivers:
+        holder = answer.holders[0].task_id if answer.holders else None
+        lease.send(lock_contended, holder=holder, outcome=outcome)
+
+
+_TIMEOUT: dict[str, Any] = {"timeout": LOCK_PARSERS["max_wait"]}

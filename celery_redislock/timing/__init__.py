@@ -1,0 +1,1 @@
+"""Leases in time: waiting for one, renewing it, and noticing that it is lost."""

@@ -1,0 +1,186 @@
+"""The life of a lease: wait for it, hold it, give it back."""
+
+import weakref
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from ..process import logger, process_name, reset_now_and_after_fork
+from ..signals import lock_acquired, lock_released
+from ..storage.records import Answer, Closing, Released
+from ..storage.store import LONGEST_PATIENCE, Store
+from ..values.errors import LockConfigError, LockUnavailable
+from ..values.text import compact_json, quoted
+from .backup import Notes
+from .lease import Lease
+from .wakeups import Wakeups, new_bell
+from .watchdog import Watchdog
+
+_OUTAGE_PAUSE = 0.1
+_ASSUMED_HELD = Released(True)
+
+
+class Keeper:
+    """Owns one store's threads and connections."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.watchdog = Watchdog(store)
+        self._wakeups = Wakeups(store)
+        reset_now_and_after_fork(self)
+
+    def reset(self) -> None:
+        self.worker = process_name()
+        #: What others are told about a holder that is not a task.
+        self.about = compact_json({"worker": self.worker}).encode()
+        #: In a prefork child, where it tells the parent about its leases.
+        self.notes: Notes | None = None
+
+    def acquire(
+        self,
+        lease: Lease,
+        caller: Any,
+        wait: float,
+        on_wait: Callable[[Lease, Answer], None] | None = None,
+    ) -> Answer | None:
+        """The one wait loop. Returns None for a plain grant, else Redis's last answer.
+
+        A granted lease is being renewed when this returns. Any other has left no trace.
+        """
+        lease.caller = weakref.ref(caller)
+        started = monotonic()
+        try:
+            if wait > 0:
+                # The bell is up before the bid is sent, so that no wake-up is missed.
+                wakeups = self._wakeups
+                lease.channel = wakeups.channel
+                bell = wakeups.bells[lease.owner] = new_bell()
+                try:
+                    answer = self._bid(lease, started)
+                    if answer is not None and answer.status == "held":
+                        if on_wait is not None:
+                            on_wait(lease, answer)
+                        answer = self._wait(lease, answer, bell, started + wait)
+                finally:
+                    wakeups.bells.pop(lease.owner, None)
+            else:
+                answer = self._bid(lease, started)
+
+            if answer is not None and answer.status != "granted":
+                self._withdraw(lease, in_line=wait > 0)
+                if answer.status == "limit":
+                    raise _other_limit(lease, answer.number)
+                return answer
+            self.watchdog.watch(lease)
+            if lock_acquired.receivers:
+                lease.send(lock_acquired, token=lease.token, waited=monotonic() - started)
+            return answer
+        except LockUnavailable:
+            # The bid may have been granted with its reply lost.
+            self._withdraw(lease, in_line=False)
+            self._release_later(lease, None)
+            raise
+        except BaseException:
+            self._withdraw(lease, in_line=True)
+            raise
+
+    def release(self, lease: Lease, closing: Closing | None = None) -> Released:
+        """Never raises a `LockError`: see `lease.lost` afterwards."""
+        if lease.ended:
+            return _ASSUMED_HELD
+        now = monotonic()
+        overdue = lease.overdue(now) if now >= lease.deadline else None
+        lease.ended = True
+        try:
+            self.watchdog.forget(lease)
+            released = self.store.release(lease, closing)
+        except LockUnavailable as error:
+            logger.warning("The lock %s is not released yet. %s", quoted(lease.name), error)
+            released = _ASSUMED_HELD
+            self._release_later(lease, closing)
+        except BaseException:
+            self.watchdog.forget(lease)
+            self._release_later(lease, closing)
+            raise
+        finally:
+            if lease.backup is not None:
+                lease.backup.erase(lease)
+        if released.wants_outcome:
+            lease.ended = False
+            return released
+        if overdue or not released.was_held:
+            lease.mark_lost(overdue or "its key was gone, or another's, at the release")
+        if lease.lost:
+            lease.report_loss()
+        elif lock_released.receivers:
+            lease.send(lock_released, token=lease.token, held=now - lease.granted_at)
+        return released
+
+    def close(self) -> None:
+        self.watchdog.stop()
+        self._wakeups.stop()
+        self.store.close()
+
+    def _bid(self, lease: Lease, now: float) -> Answer | None:
+        for _ in range(2):
+            lease.begin(now)
+            if self.notes is not None:
+                self.notes.write(lease)
+            reply = self.store.acquire(lease)
+            answer = None
+            if isinstance(reply, int):
+                lease.token = reply
+            elif reply.status == "granted":
+                lease.token, answer = reply.number, reply
+            else:
+                return reply
+            # A grant that came too late to be trusted is asked for again, which extends it.
+            if (now := monotonic()) < lease.deadline:
+                return answer
+        raise LockUnavailable(
+            f"Redis took longer to grant the lock {quoted(lease.name)} than its lease lasts."
+        )
+
+    def _wait(self, lease: Lease, answer: Answer, bell: Any, give_up: float) -> Answer | None:
+        # Asking again also tells Redis that this waiter is alive.
+        heartbeat = min(lease.ttl, LONGEST_PATIENCE) / 3000
+        pause = answer.number / 1000
+        while (left := give_up - monotonic()) > 0:
+            self._wakeups.wait(bell, min(pause, heartbeat, left))
+            try:
+                latest = self._bid(lease, monotonic())
+            except LockUnavailable:
+                if monotonic() >= give_up:
+                    raise
+                pause = _OUTAGE_PAUSE
+                continue
+            if latest is None or latest.status != "held":
+                return latest
+            answer, pause = latest, latest.number / 1000
+        return answer
+
+    def _withdraw(self, lease: Lease, in_line: bool) -> None:
+        was_open, lease.ended = not lease.ended, True
+        self.watchdog.forget(lease)
+        if lease.backup is not None:
+            lease.backup.erase(lease)
+        if was_open and in_line:
+            try:
+                self.store.release(lease)
+            except LockUnavailable:
+                self._release_later(lease, None)
+
+    def _release_later(self, lease: Lease, closing: Closing | None) -> None:
+        if closing is not None and closing.outcome == b"?":
+            closing = closing._replace(outcome=b"")
+        self.watchdog.repeat(
+            lambda store, timeout: store.release(lease, closing, timeout, again=True),
+            max(lease.options.lease, 60.0) if closing else lease.options.lease,
+        )
+
+
+def _other_limit(lease: Lease, limit: int) -> LockConfigError:
+    return LockConfigError(
+        f"The lock {quoted(lease.name)} is held with limit={limit}, and was asked for with "
+        f"limit={lease.limit}. Use one limit for a name."
+    )

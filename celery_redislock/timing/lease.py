@@ -1,0 +1,147 @@
+"""A lease: the holder's own view of one acquisition."""
+
+import math
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Protocol
+
+from ..process import logger
+from ..signals import lock_lost
+from ..storage.link import Keys
+from ..storage.records import Bid, CallRef
+from ..values.errors import LockLost
+from ..values.options import LockOptions
+from ..values.text import printable, quoted
+
+#: Renewal is due a little before a third of the lease has passed.
+RENEW_AFTER = 0.3
+#: The holder stops trusting the lock this share of a lease before Redis would free it. That
+#: covers clock drift, and leaves an interrupted body time to unwind.
+MARGIN = 0.1
+
+
+class StandIn(Protocol):
+    """Another process that renews a lease too."""
+
+    def deadline(self, lease: "Lease") -> float:
+        """The deadline that its renewals have earned."""
+
+    def dismiss(self, lease: "Lease") -> None:
+        """Tells it to stop renewing."""
+
+    def erase(self, lease: "Lease") -> None:
+        """Tells it that the lease has ended."""
+
+
+class Lease(Bid):
+    """Times are on the local monotonic clock, and are taken before the request that earns them."""
+
+    __slots__ = (
+        "backup",
+        "caller",
+        "deadline",
+        "ended",
+        "granted_at",
+        "hold_until",
+        "lost",
+        "name",
+        "on_lost",
+        "options",
+        "renew_at",
+        "task",
+        "task_id",
+        "token",
+        "unreported",
+    )
+
+    granted_at: float
+    #: Until when the lock is certainly ours.
+    deadline: float
+    renew_at: float
+    hold_until: float
+    token: int
+    #: A weak reference to the thread, greenlet or asyncio task that holds it.
+    caller: Callable[[], Any]
+    unreported: list[str]
+
+    def __init__(
+        self,
+        name: str,
+        keys: Keys,
+        options: LockOptions,
+        about: bytes,
+        call: CallRef | None = None,
+        task: Any = None,
+        task_id: str | None = None,
+    ) -> None:
+        self.name = name
+        self.keys = keys
+        self.options = options
+        self.about = about
+        self.call = call
+        self.task = task
+        self.task_id = task_id
+        self.owner = os.urandom(16).hex().encode()
+        self.limit = options.limit
+        self.channel = b""
+        self.lost: str | None = None
+        self.ended = False
+        #: Called once, from any thread, when the lease is lost. It must not block.
+        self.on_lost: Callable[[], None] | None = None
+        self.backup: StandIn | None = None
+
+    def begin(self, now: float) -> None:
+        """Sets the terms of a bid that is about to be sent."""
+        options = self.options
+        self.granted_at = now
+        self.hold_until = math.inf if options.max_hold is None else now + options.max_hold
+        self.deadline = self.ask_for(now)
+        self.renew_at = now + options.lease * RENEW_AFTER if options.renew else math.inf
+
+    def ask_for(self, now: float) -> float:
+        """Sets the `ttl` of a request sent now, and returns the deadline that it would earn."""
+        lease, max_hold = self.options.lease, self.options.max_hold
+        if max_hold is not None and now + lease * (1 - MARGIN) > self.hold_until:
+            last = self.hold_until - now + MARGIN * min(lease, max_hold)
+            self.ttl = max(1, math.ceil(last * 1000))
+            return self.hold_until
+        self.ttl = math.ceil(lease * 1000)
+        return now + lease * (1 - MARGIN)
+
+    def overdue(self, now: float) -> str | None:
+        """Why the lease cannot be trusted any more, if its time is up."""
+        if now >= self.deadline and self.backup is not None:
+            self.deadline = max(self.deadline, self.backup.deadline(self))
+        if now < self.deadline:
+            return None
+        if now >= self.hold_until:
+            return f"it was held for max_hold={self.options.max_hold:g} s"
+        if not self.options.renew:
+            return f"its fixed lease of {self.options.lease:g} s ran out"
+        return f"its lease of {self.options.lease:g} s could not be renewed in time"
+
+    def is_live(self) -> bool:
+        return not (self.ended or self.lost or self.overdue(monotonic()))
+
+    def mark_lost(self, reason: str) -> None:
+        if self.lost is None:
+            self.unreported = [reason]
+            self.lost = reason
+
+    def loss(self) -> LockLost:
+        holder = f"{self.task.name}[{self.task_id or 'direct call'}]" if self.task else None
+        who = printable(holder or f"Process {os.getpid()}")
+        return LockLost(f"{who} lost the lock {quoted(self.name)}: {self.lost}.")
+
+    def report_loss(self) -> None:
+        """The watchdog and the holder both call this; whichever comes first reports."""
+        try:
+            reason = self.unreported.pop()
+        except IndexError:
+            return
+        logger.error("%s", self.loss())
+        self.send(lock_lost, token=self.token, reason=reason)
+
+    def send(self, signal: Any, **details: Any) -> None:
+        signal.send(self.task, name=self.name, task_id=self.task_id, **details)
