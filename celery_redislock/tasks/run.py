@@ -1,0 +1,228 @@
+"""Running a call's body under its lock."""
+
+import os
+from collections.abc import Callable
+from datetime import datetime
+from time import monotonic
+from typing import Any
+
+from celery import states
+from celery.exceptions import Ignore, TaskPredicate
+
+from ..locks.holds import Hold, holds_of, open_hold
+from ..locks.lock import notice_expiry, reenter
+from ..process import current_caller
+from ..storage.records import Answer, Closing
+from ..timing.interrupts import Interruptible, LockInterrupt
+from ..timing.lease import Lease
+from ..values.errors import LockUnavailable
+from ..values.periods import LastRun, restated
+from .call import Call, delivered_call, running_call, running_calls
+from .conflicts import Conflicts, Step
+from .outcomes import encode_outcome
+from .parking import hand_off, milliseconds
+from .skips import was_skipped
+
+_DAY = 86400.0
+#: A parked call is published at least once, so even one with no known copy leaves a record.
+_TICKET_RECORD_TTL = 600_000
+
+
+def run_locked(
+    task: Any, body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    call = Call(task, body, args, kwargs)
+    if not call.delivery.inline:
+        delivered_call.set(call)
+    caller = current_caller()
+    holds, slot = holds_of(caller), (call.keeper, call.target.name)
+    if holds and (hold := open_hold(holds, *slot)) is not None:
+        return _run_again_inside(call, hold)
+    try:
+        try:
+            admission = _admit(call, caller)
+            if isinstance(admission, Step):
+                return _Run(call, None).unlocked() if admission.run_unlocked else admission.value
+            assert call.lease is not None
+            holds[slot] = Hold(call.lease, scoped=True)
+            return _Run(call, admission).locked(call.lease)
+        finally:
+            _let_go(call, holds, slot)
+    except BaseException:
+        # A soft time limit can land anywhere, the line above included, but it lands only once.
+        _let_go(call, holds, slot)
+        raise
+
+
+def _admit(call: Call, caller: Any) -> Answer | Step | None:
+    """Returns the grant, or what the call does without one. A deferral is raised."""
+    conflicts: Conflicts | None = None
+    if call.options.on_locked == "wait":
+        conflicts = Conflicts(call, block=True)
+    while True:
+        try:
+            wait, on_wait = (conflicts.wait, conflicts.on_wait) if conflicts else (0.0, None)
+            answer = call.keeper.acquire(call.new_lease(), caller, wait, on_wait)
+            if answer is None or answer.status == "granted":
+                call.accounted = True
+                return answer
+            conflicts = conflicts or Conflicts(call)
+            step = conflicts.refused(answer)
+        except LockUnavailable as error:
+            conflicts = conflicts or Conflicts(call)
+            if call.accounted:  # It is a holder's failure, replayed to a joiner.
+                raise
+            step = conflicts.unavailable(error)
+        if step is not None:
+            return step
+
+
+def _let_go(call: Call, holds: dict[Any, Hold], slot: Any) -> None:
+    if (lease := call.lease) is not None:
+        if not lease.ended:
+            call.keeper.release(lease)
+        holds.pop(slot, None)
+
+
+def _run_again_inside(call: Call, hold: Hold) -> Any:
+    """The caller already holds the lock. It is not released, but the period still counts."""
+    store, answer = call.keeper.store, None
+    if call.has_period:
+        snapshot = store.inspect(call.keys, call.target.job)
+        answer = Answer("granted", now=snapshot.now, last_run=snapshot.last_run)
+    recorder = call.new_lease()
+    call.lease = reenter(call.keeper, hold, call.options)
+    run = _Run(call, answer)
+    try:
+        value = run.interruptibly(call.lease)
+    finally:
+        hold.depth -= 1
+    closing = run.with_period(Closing())
+    if closing.period:
+        store.release(recorder, closing, again=True)
+    return value
+
+
+class _Run:
+    def __init__(self, call: Call, grant: Answer | None) -> None:
+        self._call = call
+        self._grant = grant
+        self._granted_at = monotonic()
+        self._succeeded = False
+
+    def unlocked(self) -> Any:
+        self._call.lease = None
+        return self._body()
+
+    def locked(self, lease: Lease) -> Any:
+        call = self._call
+        try:
+            value = self.interruptibly(lease)
+        except BaseException as error:
+            # A replacement stands for this run. One of the same job closes the period itself.
+            self._succeeded = call.replaced and not call.continued and isinstance(error, Ignore)
+            is_final = isinstance(error, Exception) and not isinstance(error, TaskPredicate)
+            self._release(lease, is_final, None, error)
+            raise
+        self._release(lease, True, value, None)
+        if lease.lost and call.options.on_lost == "interrupt":
+            raise lease.loss()
+        return value
+
+    def interruptibly(self, lease: Lease) -> Any:
+        call = self._call
+        if call.options.on_lost != "interrupt" or lease.on_lost is not None:
+            return self._body()
+        try:
+            value = Interruptible().run(lease, self._body)
+        except LockInterrupt as interrupt:
+            if not lease.lost or any(_is_interrupted(outer) for outer in running_calls()):
+                raise  # It is meant for a task further out.
+            raise lease.loss() from interrupt
+        finally:
+            lease.on_lost = None
+        notice_expiry(call.keeper, lease)
+        if lease.lost:
+            raise lease.loss()
+        return value
+
+    def with_period(self, closing: Closing) -> Closing:
+        call, grant = self._call, self._grant
+        period = call.options.once_per
+        if not (self._succeeded and call.has_period and period and grant):
+            return closing
+        ended = grant.now + monotonic() - self._granted_at
+        record = period.after(grant.now, ended, self._last_run(), call.task.app.timezone)
+        # Kept well past the due time, for operators and for a once_per that is made longer.
+        ttl = max(_DAY, 3 * (record.due - record.started))
+        return closing._replace(period=record.dumps(), period_ttl=milliseconds(ttl))
+
+    def _body(self) -> Any:
+        call, grant = self._call, self._grant
+        try:
+            running_call.set(call)
+            if grant is not None:
+                if grant.body is not None:
+                    call.take_newest_arguments(grant.body)
+                if (last := self._last_run()) is not None and grant.now < last.opens:
+                    return self._skip_period(last)
+                if grant.copied and not call.task.acks_late:
+                    # The copy is our own doing, and must not turn an early ack into a late one.
+                    call.settle("done")
+            only_if = call.declaration.only_if
+            if only_if is not None and not only_if(call.arguments):
+                return call.skip("only_if", None, "was free, but only_if said no")
+            if call.task._tracks_started and call.delivery.stores_result:
+                self._store_started()
+            value = call.body(*call.args, **call.kwargs)
+            self._succeeded = not was_skipped(value) if type(value) is dict else True
+            return value
+        finally:
+            running_call.set(call.outer)
+
+    def _last_run(self) -> LastRun | None:
+        call, last = self._call, self._grant.last_run if self._grant else None
+        if last is None or call.options.once_per is None:
+            return None
+        return restated(call.options.once_per, last, call.task.app.timezone)
+
+    def _skip_period(self, last: LastRun) -> Any:
+        ran, due = (
+            datetime.fromtimestamp(time, self._call.task.app.timezone).isoformat(" ", "seconds")
+            for time in (last.started, last.due)
+        )
+        return self._call.skip(
+            "period", None, f"had its run at {ran}, and the next is due at {due}"
+        )
+
+    def _store_started(self) -> None:
+        request = self._call.delivery.request
+        details = {"pid": os.getpid(), "hostname": request.hostname}
+        self._call.task.backend.store_result(request.id, details, states.STARTED, request=request)
+
+    def _release(
+        self, lease: Lease, is_final: bool, value: Any, error: BaseException | None
+    ) -> None:
+        call = self._call
+        if lease.ended:  # This is a process that the body forked.
+            return
+        closing = Closing()
+        if (self._grant is not None and self._grant.copied) or call.delivery.may_have_copies():
+            call.ending = True
+            closing = Closing("ending", milliseconds(call.options.lease))
+        elif call.delivery.header.get("ticket"):
+            closing = Closing("done", _TICKET_RECORD_TTL)
+        if not lease.lost or call.options.on_lost == "continue":
+            closing = self.with_period(closing)
+        if is_final and not lease.lost:
+            closing = closing._replace(outcome=b"?")
+        released = call.keeper.release(lease, closing)
+        if released.wants_outcome:
+            outcome = encode_outcome(call.task, value, error)
+            released = call.keeper.release(lease, closing._replace(outcome=outcome))
+        if released.offers:
+            hand_off(call.task.app, call.keeper, released.offers)
+
+
+def _is_interrupted(call: Call) -> bool:
+    return call.lease is not None and bool(call.lease.lost and call.lease.on_lost)

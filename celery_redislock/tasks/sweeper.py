@@ -1,0 +1,80 @@
+"""Each worker looks after the locks whose holder died, was not a task, or did not hand on."""
+
+import threading
+from time import monotonic
+from typing import Any
+
+from billiard.exceptions import WorkerLostError
+from celery import states
+from celery.backends.base import DisabledBackend
+
+from ..process import logger, start_thread
+from ..storage.calls import Calls
+from ..storage.link import Keys
+from ..storage.records import Holder
+from ..timing.keeper import Keeper
+from ..values.errors import LockUnavailable
+from ..values.text import printable, quoted
+from .parking import hand_off, is_ours
+
+_PAUSE = 0.25
+#: Asking every slot of a cluster takes longer, so it is done less often.
+_PAUSE_PER_SECOND_SPENT = 50
+_LONGEST_PAUSE = 3.0
+
+
+class Sweeper:
+    def __init__(self, app: Any, keeper: Keeper, calls: Calls) -> None:
+        self._app, self._keeper, self._calls = app, keeper, calls
+        self._stopped = threading.Event()
+        self._pause = _PAUSE
+
+    def start(self) -> None:
+        start_thread("sweeper", self._run)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def sweep(self, producer: Any) -> bool:
+        """Returns whether it handed anything on, in which case there may be more."""
+        started = monotonic()
+        due = self._calls.due()
+        spent = monotonic() - started
+        self._pause = min(max(_PAUSE, spent * _PAUSE_PER_SECOND_SPENT), _LONGEST_PAUSE)
+        handed_on = False
+        for keys in due:
+            offers, orphans = self._calls.sweep(keys)
+            hand_off(self._app, self._keeper, offers, producer)
+            handed_on = handed_on or any(is_ours(self._app, offer.ticket) for offer in offers)
+            for orphan in orphans:
+                if is_ours(self._app, orphan.about):
+                    self._fail(keys, orphan, producer)
+        return handed_on
+
+    def _run(self) -> None:
+        # Not the app's pool: a prefork parent may fork while this thread has the pool's lock.
+        with self._app.connection_for_write() as connection:
+            producer = self._app.amqp.Producer(connection, auto_declare=False)
+            busy = False
+            while not self._stopped.wait(0 if busy else self._pause):
+                busy = False
+                try:
+                    busy = self.sweep(producer)
+                except LockUnavailable as error:
+                    logger.debug("The sweep waits for Redis. %s", error)
+                except Exception:
+                    logger.exception("The sweep for parked calls failed, and will be repeated.")
+
+    def _fail(self, keys: Keys, orphan: Holder, producer: Any) -> None:
+        """Callers were given this run's result in place of their own, so it must not hang."""
+        store, about = self._keeper.store, orphan.about
+        task = self._app.tasks.get(about["task"])
+        backend = task.backend if task else self._app.backend
+        name = quoted(store.layout.name_of(keys[0]))
+        message = f"{orphan} died while it held the lock {name}."
+        logger.error("%s", printable(message))
+        stores = not (isinstance(backend, DisabledBackend) or (task and task.ignore_result))
+        if stores and backend.get_state(about["id"]) not in states.READY_STATES:
+            backend.mark_as_failure(about["id"], WorkerLostError(message))
+        _, offers = store.settle(keys, about["job"], about["message"], "mourned")
+        hand_off(self._app, self._keeper, offers, producer)

@@ -1,0 +1,130 @@
+"""The task class."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from celery import Task
+from celery.utils.imports import symbol_by_name
+
+from ..values.keys import Key
+from ..values.options import Duration, OnLocked, OnLost, OnUnavailable
+from .call import running_call
+from .declaration import Declaration
+from .publish import Publisher, with_overrides
+from .request import SingletonRequest
+from .run import run_locked
+from .status import LockStatus, lock_status
+
+
+class SingletonTask(Task):  # type: ignore[misc]
+    """A task that runs under a Redis lock. Give its options to `@app.task`, or as attributes.
+
+    The lock wraps `run` and not `__call__`. So no base class can bypass it, and it is taken
+    inside whatever context a base class sets up.
+    """
+
+    key: Key
+    on_locked: OnLocked
+    max_wait: Duration | None
+    backoff: Duration
+    lease: Duration
+    renew: bool
+    max_hold: Duration | None
+    on_lost: OnLost
+    on_unavailable: OnUnavailable
+    once_per: Any
+    only_if: Callable[..., object] | None
+    limit: int
+    stripes: int | None
+    dedupe: bool
+    debounce: Duration | None
+
+    _tracks_started = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "SingletonTask":
+        task: SingletonTask = super().__new__(cls)
+        task.run = task.run
+        return task
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `autoretry_for` saves `run` as `_orig_run` and replaces it. The lock stays outermost, so
+        # that it is still held when the retry is sent.
+        is_locked = getattr(value, "locked_run", None) is value and value is not None
+        if name == "_orig_run" and is_locked:
+            value = value.__wrapped__
+        elif name == "run" and not is_locked:
+            value = _locking(self, value)
+        super().__setattr__(name, value)
+
+    @classmethod
+    def bind(cls, app: Any) -> Any:
+        super().bind(app)
+        if cls.track_started:
+            # Celery would store STARTED before we know whether this delivery runs.
+            cls._tracks_started, cls.track_started = True, False
+        if cls.name:
+            _ = Declaration.of(cls).options
+        return app
+
+    def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
+        _ = self._declaration.options
+        request = symbol_by_name(self.Request)  # type: ignore[has-type]
+        if not issubclass(request, SingletonRequest):
+            self.Request = type("Request", (SingletonRequest, request), {})
+        return super().start_strategy(app, consumer, **kwargs)
+
+    def apply_async(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: str | None = None,
+        *more: Any,
+        lock: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """As in Celery. The result's `deduplicated` says whether it is another call's."""
+        if task_id is not None:
+            options["task_id"] = task_id
+        if more:
+            options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
+        if lock is not None:
+            options = with_overrides(self._declaration, options, lock)
+        apply_async = super().apply_async
+        if self._publisher.is_eager():
+            result = apply_async(args, kwargs, **options)
+            result.deduplicated = False
+            return result
+        return self._publisher.publish(apply_async, args, kwargs, options)
+
+    def apply(self, *args: Any, lock: Mapping[str, Any] | None = None, **options: Any) -> Any:
+        if lock is not None:
+            options = with_overrides(self._declaration, options, lock)
+        return super().apply(*args, **options)
+
+    def on_replace(self, sig: Any) -> Any:
+        if (call := running_call.get()) is not None and call.task is self:
+            call.replaced = True
+        return super().on_replace(sig)
+
+    def lock_status(self, *args: Any, **kwargs: Any) -> LockStatus:
+        """Whether a call with these arguments is queued or running."""
+        return lock_status(self._declaration, self._declaration.target_of(args, kwargs))
+
+    @functools.cached_property
+    def _declaration(self) -> Declaration:
+        self._get_app()
+        return Declaration.of(self)
+
+    @functools.cached_property
+    def _publisher(self) -> Publisher:
+        return Publisher(self)
+
+
+def _locking(task: SingletonTask, body: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(body, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return run_locked(task, body, args, kwargs)
+
+    run.locked_run = run  # type: ignore[attr-defined]
+    return run
