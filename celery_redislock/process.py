@@ -40,7 +40,7 @@ def process_name() -> str:
 
 
 def green_library() -> str | None:
-    """ "gevent" or "eventlet" if one of them has turned threads into greenlets."""
+    """The name of gevent or eventlet, if one of them has turned threads into greenlets."""
     gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
     if gevent and gevent.is_module_patched("threading"):
         return "gevent"
@@ -102,7 +102,7 @@ def current_caller() -> Any:
     """The innermost of asyncio task, greenlet and thread."""
     if (loop := _running_loop()) is not None and (task := asyncio.current_task(loop)) is not None:
         return task
-    if (greenlet := current_greenlet()) is not None:
+    if "greenlet" in sys.modules and (greenlet := current_greenlet()) is not None:
         return greenlet
     try:
         return _thread_locals.caller

@@ -82,8 +82,7 @@ class Lock:
 
     def __enter__(self) -> "Lock":
         wait = self._options.max_wait
-        self.enter_within(DEFAULT_WAIT if wait is None else wait)
-        return self
+        return self.enter_within(DEFAULT_WAIT if wait is None else wait)
 
     def __exit__(
         self,
@@ -100,9 +99,10 @@ class Lock:
     def __repr__(self) -> str:
         return f"<Lock {quoted(self.name)}>"
 
-    def enter_within(self, wait: float) -> None:
-        if (answer := self._enter(wait, scoped=True)) is not None:
+    def enter_within(self, wait: float) -> "Lock":
+        if (answer := self._enter(wait, True)) is not None:
             raise held_error(self.name, answer.holders, waited=wait)
+        return self
 
     def _enter(self, wait: float, scoped: bool) -> Answer | None:
         """None once the lock is held, else Redis's refusal."""

@@ -167,4 +167,5 @@ class Server:
         return LockUnavailable(f"Redis at {self.address} refused the request: {reply}")
 
     def _unreachable(self, cause: object) -> LockUnavailable:
+        cause = "timed out" if isinstance(cause, TIMED_OUT) else cause
         return LockUnavailable(f"Redis at {self.address} did not answer: {cause}")

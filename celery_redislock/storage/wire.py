@@ -4,6 +4,8 @@ redis-py opens it, with its TLS, credentials and Sentinel discovery. Requests th
 its socket, because redis-py's bookkeeping per command costs more than the round trip.
 """
 
+import socket
+import struct
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -17,7 +19,7 @@ Command = tuple[bytes | str | int | float, ...]
 pack_command = cast(Callable[[Command], bytes], hiredis.pack_command)
 
 BROKEN = (OSError, redis.RedisError, hiredis.ProtocolError)
-TIMED_OUT = (TimeoutError, redis.TimeoutError)
+TIMED_OUT = (TimeoutError, BlockingIOError, redis.TimeoutError)
 _READ_SIZE = 65536
 
 
@@ -27,21 +29,22 @@ class Wire:
         self._socket = connection._sock
         self._reader = hiredis.Reader()
         self._timeout = timeout
+        self._set_timeout(timeout)
 
     def exchange(self, request: bytes, count: int, timeout: float) -> list[Any]:
         """Sends packed commands and reads `count` replies. An error reply is a `ReplyError`."""
-        socket, reader = self._socket, self._reader
+        reader = self._reader
         if timeout != self._timeout:
-            socket.settimeout(timeout)
+            self._set_timeout(timeout)
             self._timeout = timeout
         if request:
-            socket.sendall(request)
+            self._socket.sendall(request)
         replies: list[Any] = []
         while len(replies) < count:
             reply = reader.gets()
             if reply is not False:
                 replies.append(reply)
-            elif data := socket.recv(_READ_SIZE):
+            elif data := self._socket.recv(_READ_SIZE):
                 reader.feed(data)
             else:
                 raise ConnectionResetError("the server closed the connection")
@@ -49,6 +52,19 @@ class Wire:
 
     def close(self) -> None:
         self._connection.disconnect()
+
+    def _set_timeout(self, timeout: float) -> None:
+        self._socket.settimeout(timeout)
+
+
+class PlainWire(Wire):
+    """The kernel keeps the timeout: Python would add a `poll` to every send and receive."""
+
+    def _set_timeout(self, timeout: float) -> None:
+        interval = struct.pack("ll", *divmod(max(int(timeout * 1e6), 1), 1_000_000))
+        self._socket.settimeout(None)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, interval)
 
 
 class SocketlessWire(Wire):
@@ -58,6 +74,9 @@ class SocketlessWire(Wire):
         if request:
             self._connection.send_packed_command([request])
         return [self._read(timeout) for _ in range(count)]
+
+    def _set_timeout(self, timeout: float) -> None:
+        pass
 
     def _read(self, timeout: float) -> Any:
         if not self._connection.can_read(timeout):
@@ -72,5 +91,7 @@ class SocketlessWire(Wire):
 
 def open_wire(connect: Connector, timeout: float) -> Wire:
     connection = connect(timeout)
-    kind = Wire if hasattr(connection._sock, "recv") else SocketlessWire
-    return kind(connection, timeout)
+    opened = connection._sock
+    if type(opened).__module__ == "socket":  # Neither TLS nor a greenlet's.
+        return PlainWire(connection, timeout)
+    return (Wire if hasattr(opened, "recv") else SocketlessWire)(connection, timeout)

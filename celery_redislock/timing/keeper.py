@@ -13,7 +13,7 @@ from ..values.errors import LockConfigError, LockUnavailable
 from ..values.text import compact_json, quoted
 from .backup import Notes
 from .lease import Lease
-from .wakeups import Wakeups, new_bell
+from .wakeups import Wakeups
 from .watchdog import Watchdog
 
 _OUTAGE_PAUSE = 0.1
@@ -50,21 +50,15 @@ class Keeper:
         lease.caller = weakref.ref(caller)
         started = monotonic()
         try:
+            unheard = self._wakeups.unheard
             if wait > 0:
-                # The bell is up before the bid is sent, so that no wake-up is missed.
-                wakeups = self._wakeups
-                lease.channel = wakeups.channel
-                bell = wakeups.bells[lease.owner] = new_bell()
-                try:
-                    answer = self._bid(lease, started)
-                    if answer is not None and answer.status == "held":
-                        if on_wait is not None:
-                            on_wait(lease, answer)
-                        answer = self._wait(lease, answer, bell, started + wait)
-                finally:
-                    wakeups.bells.pop(lease.owner, None)
-            else:
-                answer = self._bid(lease, started)
+                lease.channel = self._wakeups.channel
+            answer = self._bid(lease, started)
+            if answer is not None and answer.status == "held" and wait > 0:
+                with self._wakeups.bell(lease.owner, unheard) as bell:
+                    if on_wait is not None:
+                        on_wait(lease, answer)
+                    answer = self._wait(lease, answer, bell, started + wait)
 
             if answer is not None and answer.status != "granted":
                 self._withdraw(lease, in_line=wait > 0)
@@ -121,22 +115,22 @@ class Keeper:
         self._wakeups.stop()
         self.store.close()
 
-    def _bid(self, lease: Lease, now: float) -> Answer | None:
-        for _ in range(2):
-            lease.begin(now)
-            if self.notes is not None:
-                self.notes.write(lease)
-            reply = self.store.acquire(lease)
-            answer = None
-            if isinstance(reply, int):
-                lease.token = reply
-            elif reply.status == "granted":
-                lease.token, answer = reply.number, reply
-            else:
-                return reply
-            # A grant that came too late to be trusted is asked for again, which extends it.
-            if (now := monotonic()) < lease.deadline:
-                return answer
+    def _bid(self, lease: Lease, now: float, last_try: bool = False) -> Answer | None:
+        lease.begin(now)
+        if self.notes is not None:
+            self.notes.write(lease)
+        reply = self.store.acquire(lease)
+        answer = None
+        if isinstance(reply, int):
+            lease.token = reply
+        elif reply.status == "granted":
+            lease.token, answer = reply.number, reply
+        else:
+            return reply
+        if (now := monotonic()) < lease.deadline:
+            return answer
+        if not last_try:  # The grant came too late to be trusted. Asking again extends it.
+            return self._bid(lease, now, last_try=True)
         raise LockUnavailable(
             f"Redis took longer to grant the lock {quoted(lease.name)} than its lease lasts."
         )

@@ -2,11 +2,12 @@
 
 import math
 import os
+import random
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
-from ..process import logger
+from ..process import logger, reset_now_and_after_fork
 from ..signals import lock_lost
 from ..storage.link import Keys
 from ..storage.records import Bid, CallRef
@@ -19,6 +20,17 @@ RENEW_AFTER = 0.3
 #: The holder stops trusting the lock this share of a lease before Redis would free it. That
 #: covers clock drift, and leaves an interrupted body time to unwind.
 MARGIN = 0.1
+
+
+class _Owners(random.Random):
+    """Seeded by the system in each process. Asking the system each time is slower."""
+
+    def reset(self) -> None:
+        self.seed()
+
+
+_owners = _Owners()
+reset_now_and_after_fork(_owners)
 
 
 class StandIn(Protocol):
@@ -82,7 +94,7 @@ class Lease(Bid):
         self.call = call
         self.task = task
         self.task_id = task_id
-        self.owner = os.urandom(16).hex().encode()
+        self.owner = b"%032x" % _owners.getrandbits(128)
         self.limit = options.limit
         self.channel = b""
         self.lost: str | None = None

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
 
@@ -24,8 +25,23 @@ class Wakeups:
         self.channel = self._store.layout.root + b"wake:" + os.urandom(8).hex().encode()
         #: By owner, a lock that is released to wake its waiter.
         self.bells: dict[bytes, Any] = {}
+        #: Counts the wake-ups that may have been for a bell that was not up yet.
+        self.unheard = 0
         self._listeners: dict[int, _Listener] = {}
         self.last_wait = 0.0
+
+    @contextmanager
+    def bell(self, owner: bytes, unheard: int) -> Iterator[Any]:
+        """`unheard` is the count from before the owner joined the line."""
+        bell = threading.Lock()
+        bell.acquire()
+        try:
+            self.bells[owner] = bell
+            if self.unheard != unheard:
+                self.ring(owner)
+            yield bell
+        finally:
+            self.bells.pop(owner, None)
 
     def wait(self, bell: Any, seconds: float) -> None:
         self.last_wait = monotonic()
@@ -42,22 +58,19 @@ class Wakeups:
         bell.acquire(True, max(seconds if hearing else min(seconds, _DEAF_PAUSE), 0.001))
 
     def ring(self, owner: bytes) -> None:
+        if owner not in self.bells:
+            self.unheard += 1
         if (bell := self.bells.get(owner)) is not None:
             with suppress(RuntimeError):  # It has already been rung.
                 bell.release()
 
     def ring_all(self) -> None:
+        self.unheard += 1
         for owner in self.bells.copy():
             self.ring(owner)
 
     def stop(self) -> None:
         self.last_wait = -IDLE_EXIT
-
-
-def new_bell() -> Any:
-    bell = threading.Lock()
-    bell.acquire()
-    return bell
 
 
 class _Listener:
