@@ -145,8 +145,14 @@ class Call:
 
     def after_result(self, state: str | None) -> None:
         if self.ending:
-            returns_to_broker = state is None or state == states.REJECTED
-            self.settle("reopen" if returns_to_broker else "done")
+            self.settle("reopen" if self._may_return(state) else "done")
+
+    def _may_return(self, state: str | None) -> bool:
+        """Whether the worker leaves the message unacknowledged, for the broker to send again."""
+        if state == states.FAILURE and self.task.acks_late:
+            # Celery 5.7 split this option in two.
+            return not getattr(self.task, "acks_on_failure", self.task.acks_on_failure_or_timeout)
+        return state is None or state == states.REJECTED
 
     def _needs_debounce(self) -> bool:
         delivery = self.delivery

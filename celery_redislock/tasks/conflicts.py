@@ -1,35 +1,25 @@
 """Carrying out what a policy decides for a call that did not get its lock."""
 
 import math
-import random
-import time
 from typing import Any, NamedTuple, NoReturn
 
-from celery.exceptions import Ignore, SoftTimeLimitExceeded
+from celery.exceptions import Ignore
 
 from ..locks.lock import describe_holders, held_error
 from ..process import logger
-from ..storage.calls import Parked
 from ..storage.records import Answer, Holder
 from ..timing.lease import Lease
 from ..values.errors import LockError, LockUnavailable
-from ..values.text import printable, quoted
+from ..values.text import quoted
 from . import reports
 from .call import Call
+from .deferral import next_backoff, park_delivered, send_back, store_retry_state
 from .delivery import Deferred
-from .envelope import DivertingProducer, Envelope
 from .headers import new_message
 from .outcomes import replay_outcome
-from .parking import hand_off, milliseconds, park
+from .parking import hand_off, milliseconds
 from .policies import Conflict, decide, max_wait
 from .skips import was_skipped
-
-LONGEST_BACKOFF = 60.0
-#: With the broker down too, a call keeps its slot, and asks again at least this often.
-_LONGEST_PAUSE_IN_PLACE = 2.0
-
-# The system's, because applications seed the shared one and forks copy it.
-_jitter = random.SystemRandom().uniform
 
 
 class Step(NamedTuple):
@@ -90,7 +80,7 @@ class Conflicts:
             return Step(run_unlocked=True)
         if choice == "raise" or call.delivery.inline:
             raise LockUnavailable(f"{about}. {error}") from error
-        delay = self._backoff()
+        delay = next_backoff(call)
         logger.warning("%s, and will try again in %.3g s. %s", about, delay, error)
         if self._header.get("ticket"):
             self._header["copied"] = True  # The sweep will offer it again as well.
@@ -145,41 +135,20 @@ class Conflicts:
         left = math.inf if call.delivery.is_protected else self._max_wait - blocked
         if left <= 0:
             self._fail(holders, blocked)
-        delay = min(self._backoff(), left)
+        delay = min(next_backoff(call), left)
         self._report(holders, "retry", f"will retry in {delay:.3g} s")
         held = held_error(call.target.name, holders, 0, call.task.name)
-        if call.delivery.stores_result:
-            # Before the message is sent: afterwards it could overwrite the final state.
-            try:
-                call.task.backend.mark_as_retry(call.id, held, request=call.delivery.request)
-            except SoftTimeLimitExceeded:
-                raise
-            except Exception as error:
-                logger.warning("The state RETRY could not be stored: %s", printable(repr(error)))
+        store_retry_state(call, held)
         return self._send_back(delay, Deferred(str(held)))
 
     def _park(self, holders: list[Holder]) -> Step | None:
-        call = self._call
-        app, calls = call.task.app, call.keeper.store.calls
-        assert calls is not None
-        self._header["protected"] = call.delivery.is_protected
-        captured: list[Envelope] = []
-
-        def capture(envelope: Envelope, how: dict[str, Any]) -> bool:
-            captured.append(envelope)
-            return False
-
-        with app.producer_or_acquire() as producer:
-            call.delivery.resend(producer=DivertingProducer(producer, capture, declare=False))
         try:
-            parked = park(call.task, calls, call.keys, call.target, call.options, captured[0])
+            parked = park_delivered(self._call)
         except LockUnavailable:
-            self._header["copied"] = True  # It may have been parked with the reply lost.
             raise
         except LockError:
             self._end()
             raise
-        hand_off(app, call.keeper, _with_bodies(parked, captured[0]))
         if parked.status == "superseded":
             return self._superseded(parked.task_id)
         if parked.status in ("finished", "copy"):
@@ -219,7 +188,7 @@ class Conflicts:
         reports.log(call.task, call.id, "is a copy, held over", name, "has the original running")
         reports.contended(call.task, call.id, name, [], "hold_copy")
         self._header["copied"] = True
-        delay = min(self._backoff(), call.options.lease)
+        delay = min(next_backoff(call), call.options.lease)
         return self._send_back(delay, Ignore("a copy of a running message"), keep_expiry=False)
 
     def _fail(self, holders: list[Holder], waited: float) -> NoReturn:
@@ -230,7 +199,8 @@ class Conflicts:
     def _end(self) -> None:
         """Takes the right to give the message a final state, which one delivery alone may have."""
         call = self._call
-        has_copies = call.delivery.may_have_copies()
+        # A parked call is published at least once.
+        has_copies = call.delivery.may_have_copies() or self._header.get("ticket")
         if has_copies or "lock" in self._header:
             assert call.lease is not None
             status, offers = call.keeper.store.settle(
@@ -248,34 +218,14 @@ class Conflicts:
         call.accounted = True
 
     def _send_back(self, delay: float, signal: Exception, keep_expiry: bool = True) -> Step | None:
-        try:
-            self._call.delivery.resend(countdown=delay, keep_expiry=keep_expiry)
-        except SoftTimeLimitExceeded:
-            raise
-        except Exception as error:
-            # The message is acknowledged, so this slot is the only place where it still exists.
-            name = reports.call_name(self._call.task, self._call.id)
-            logger.warning("%s waits in place: the broker said %s", name, printable(repr(error)))
-            self._header["copied"] = True  # The publish may have worked all the same.
-            time.sleep(min(delay, _LONGEST_PAUSE_IN_PLACE))
-            return None
-        self._leave(signal)
+        if send_back(self._call, delay, keep_expiry):
+            self._leave(signal)
+        return None
 
     def _leave(self, signal: Exception) -> NoReturn:
         self._call.accounted = True
         raise signal
 
-    def _backoff(self) -> float:
-        tries = self._header.get("tries", 0)
-        self._header["tries"] = tries + 1
-        first = self._call.options.backoff
-        delay = first * 2.0 ** min(tries, 30) * _jitter(0.75, 1.25)
-        return min(delay, max(LONGEST_BACKOFF, first) * _jitter(0.75, 1.0))
-
     def _report(self, holders: list[Holder], outcome: str, what: str = "") -> None:
         call = self._call
         reports.contended(call.task, call.id, call.target.name, holders, outcome, what)
-
-
-def _with_bodies(parked: Parked, own: Envelope) -> list[Any]:
-    return [offer if offer.body else offer._replace(body=own.dumps()) for offer in parked.offers]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
+from time import time
 from typing import Any
 
 from kombu import compression, serialization
@@ -53,6 +54,11 @@ class Envelope:
         headers: dict[str, Any] = self.options["headers"]
         return headers
 
+    def delay(self) -> float:
+        """Seconds until its `eta`."""
+        eta = self.headers["eta"]
+        return max(datetime.fromisoformat(eta).timestamp() - time(), 0.0) if eta else 0.0
+
     def address(self, ticket: dict[str, Any], delay: float) -> None:
         """Under "latest", the newest call's message goes out under the first one's id."""
         headers, task_id = self.headers, ticket["id"]
@@ -60,6 +66,8 @@ class Envelope:
             headers["root_id"] = task_id
         headers["id"] = self.options["correlation_id"] = task_id
         headers[CALL_HEADER] |= {"id": task_id, "message": ticket["message"], "ticket": True}
+        if ticket["kind"] == "latest":
+            headers[CALL_HEADER]["sent"] = ticket["sent"]
         start = datetime.now(timezone.utc) + timedelta(seconds=delay)
         headers["eta"] = start.isoformat() if delay > 0 else None
 

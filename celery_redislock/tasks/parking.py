@@ -7,16 +7,15 @@ from typing import Any
 from celery.app.task import Context
 
 from ..process import logger
-from ..storage.calls import LARGEST_PARKED, MOST_PARKED, Calls, Parked
+from ..storage.calls import LARGEST_PARKED, MOST_PARKED, Parked
 from ..storage.link import Keys
 from ..storage.records import Offer
 from ..timing.keeper import Keeper
 from ..values.errors import LockConfigError, LockHeld, LockUnavailable
-from ..values.options import TaskOptions
 from ..values.text import printable, quoted
 from .declaration import Target
 from .envelope import FORMAT_VERSION, Envelope
-from .headers import CALL_HEADER
+from .headers import CALL_HEADER, LOCK_HEADER
 
 #: Long enough for one reconnect. After that the sweep repeats the offer.
 _PUBLISH = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
@@ -26,17 +25,16 @@ _KEEP_TRYING = 600.0
 
 def park(
     task: Any,
-    calls: Calls,
-    keys: Keys,
     target: Target,
-    options: TaskOptions,
     envelope: Envelope,
     *,
+    new: bool = False,
     front: bool = False,
-    delay: float = 0.0,
     timeout: float | None = None,
 ) -> Parked:
-    header = envelope.headers[CALL_HEADER]
+    """`new` says that the call is being made now, and has not been through the broker."""
+    store, header = task._declaration.keeper.store, envelope.headers[CALL_HEADER]
+    options = task._declaration.options_for(envelope.headers.get(LOCK_HEADER))
     header.update(lock=target.name, job=target.job)
     body = envelope.dumps()
     if len(body) > LARGEST_PARKED:
@@ -59,14 +57,15 @@ def park(
         "limit": options.limit,
         "lease": milliseconds(options.lease),
         "front": front or None,
-        "delay": milliseconds(delay) if delay > 0 else None,
+        "delay": milliseconds(envelope.delay()) or None,
         "max_wait": milliseconds(options.max_wait or 0) if gives_up else None,
         "debounce": milliseconds(options.debounce or 0) or None if kind == "latest" else None,
-        "sent": header.get("sent"),
-        "shareable": (kind == "latest" and header.get("shareable")) or None,
+        # Only a new call is certain to be the newest, and has given its id to nobody yet.
+        "sent": None if new else header.get("sent"),
+        "shareable": (new and kind == "latest" and header.get("shareable")) or None,
     }
     ticket = {name: value for name, value in ticket.items() if value is not None}
-    parked = calls.park(keys, ticket, body, timeout)
+    parked: Parked = store.calls.park(store.keys(target.name), ticket, body, timeout)
     if parked.status == "full":
         raise LockHeld(
             f"{task.name}: the lock {quoted(target.name)} already has {MOST_PARKED:,} calls "

@@ -4,36 +4,30 @@ All of it only saves work or fixes an order. The worker's lock is the authority,
 Redis cannot be asked, the message is published.
 """
 
-from collections.abc import Callable
-from datetime import datetime
 from functools import cached_property, partial
-from time import monotonic
+from time import monotonic, time
 from typing import Any
-from uuid import uuid4
 
 from celery.backends.rpc import RPCBackend
 
 from ..locks.holds import holds_of, open_hold
 from ..process import current_caller, logger
-from ..storage.calls import Calls
-from ..storage.link import Keys
+from ..storage.calls import Calls, Duplicate
 from ..values.errors import LockConfigError, LockUnavailable
 from ..values.text import printable
 from . import reports
 from .call import running_calls
 from .declaration import Declaration, Target
 from .envelope import DivertingProducer, Envelope
-from .headers import CALL_HEADER, LOCK_HEADER, CallHeader, new_message
-from .parking import hand_off, milliseconds, park, settle
+from .headers import LOCK_HEADER
+from .outgoing import Outgoing, Send
+from .parking import hand_off, milliseconds, park
 from .policies import POLICIES
-
-#: Celery's own `apply_async`.
-Send = Callable[..., Any]
+from .shared_result import SharedResult
 
 _TIMEOUT = 1.0
 #: After Redis has kept a caller waiting in vain, calls do not ask it for this long.
 _COOL_OFF = 3.0
-_NOT_PLAIN = ("task_id", "link", "link_error", "countdown", "eta", "chord", "group_id", "retries")
 
 
 def with_overrides(declaration: Declaration, options: dict[str, Any], lock: Any) -> dict[str, Any]:
@@ -49,54 +43,49 @@ class Publisher:
     def __init__(self, task: Any) -> None:
         self._task = task
         self._declaration: Declaration = task._declaration
-        self._can_share = self._declaration.options.dedupe and not isinstance(
-            task.backend, RPCBackend
-        )
+        options = self._declaration.options
+        self._can_share = options.dedupe and not isinstance(task.backend, RPCBackend)
+        self._claim_ttl = milliseconds(options.lease)
         self._ask_again_at = 0.0
 
     def is_eager(self) -> bool:
         return bool(self._task.app.conf.task_always_eager)
 
     def publish(self, apply_async: Send, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
-        declaration, send = self._declaration, partial(apply_async, args, kwargs)
-        keeper, plain = declaration.keeper, not options or _is_plain(options)
-        overrides = None if plain else (options.get("headers") or {}).get(LOCK_HEADER)
-        lock_options = declaration.options_for(overrides)
+        call = Outgoing(self._task, apply_async, args, kwargs, options)
+        keeper, plain, header = self._declaration.keeper, call.plain, call.header
+        lock_options = self._declaration.options_for(call.overrides)
         policy, latest = POLICIES[lock_options.on_locked], lock_options.on_locked == "latest"
-        task_id = options["task_id"] = options.get("task_id") or str(uuid4())
-        header: CallHeader = {"id": task_id, "message": task_id if plain else new_message()}
 
         holds = holds_of(current_caller())
         needs_key = holds or latest or (plain and (policy.claims or policy.parks))
-        target = self._target(args, kwargs) if needs_key else None
+        target = self._target(call) if needs_key else None
         by_holder = bool(holds and target and open_hold(holds, keeper, target.name))
-        follows = not plain and self._mark_continuation(header, options, target)
+        continues = not plain and _mark_continuation(call, target)
         if by_holder:
             header["protected"] = True
+        if latest:
+            header["sent"] = time() * 1000  # Unless Redis's own clock can be had.
 
         calls = keeper.store.calls
         if calls is None or target is None or monotonic() < self._ask_again_at:
-            return self._send(send, options, header)
-        keys = keeper.store.keys(target.name)
+            return call.send()
+        call.target, call.keys = target, keeper.store.keys(target.name)
         shares = plain and not by_holder and self._shares(options, latest)
-        if policy.parks and by_holder and follows:
-            return self._park(send, options, header, calls, keys, target, front=True)
+        if policy.parks and by_holder and continues:
+            return self._park(call, front=True)
         if policy.parks_at_publish and plain and (shares or by_holder or not latest):
             header["shareable"] = shares and latest
-            return self._park(send, options, header, calls, keys, target)
+            return self._park(call)
         if policy.claims and shares and lock_options.limit == 1:
-            return self._claim(send, options, header, calls, keys, target)
+            return self._claim(call, calls)
         if latest:
-            started = monotonic()
-            try:
-                header["sent"] = calls.now(keys, _TIMEOUT)
-            except LockUnavailable as error:
-                self._not_asked(error, started)
-        return self._send(send, options, header)
+            self._stamp(call, calls)
+        return call.send()
 
-    def _target(self, args: Any, kwargs: Any) -> Target | None:
+    def _target(self, call: Outgoing) -> Target | None:
         try:
-            return self._declaration.target_of(args, kwargs)
+            return self._declaration.target_of(call.args, call.kwargs)
         except LockConfigError:
             raise
         except Exception as error:
@@ -106,127 +95,76 @@ class Publisher:
 
     def _shares(self, options: dict[str, Any], latest: bool) -> bool:
         task = self._task
-        if "ignore_result" in options and bool(options["ignore_result"]) != bool(
-            task.ignore_result
-        ):
+        if bool(options.get("ignore_result", task.ignore_result)) != bool(task.ignore_result):
             return False
         # A follow-up that expired would take the newer calls' updates with it.
         return self._can_share and not (latest and options.get("expires", task.expires))
 
-    def _mark_continuation(
-        self, header: CallHeader, options: dict[str, Any], target: Target | None
-    ) -> bool:
-        """Whether the call is a running task's own retry or replacement."""
-        call = next((call for call in running_calls() if call.id == header["id"]), None)
-        if call is None:
-            return False
-        header["protected"] = True
-        if target is not None and target.job == call.target.job:
-            call.continued = True
-            header["shareable"] = call.delivery.header.get("shareable", False)
-            if overrides := call.delivery.overrides:  # retry(headers=...) replaces them all.
-                options["headers"] = {LOCK_HEADER: overrides, **(options.get("headers") or {})}
-        return True
-
-    def _send(self, send: Send, options: dict[str, Any], header: CallHeader) -> Any:
-        options["headers"] = {**(options.get("headers") or {}), CALL_HEADER: header}
-        result = send(**options)
-        result.deduplicated = False
-        return result
-
-    def _claim(
-        self,
-        send: Send,
-        options: dict[str, Any],
-        header: CallHeader,
-        calls: Calls,
-        keys: Keys,
-        target: Target,
-    ) -> Any:
-        ttl, started = milliseconds(self._declaration.options.lease), monotonic()
+    def _claim(self, call: Outgoing, calls: Calls) -> Any:
+        job, header, started = call.target.job, call.header, monotonic()
         try:
             duplicate = calls.claim(
-                keys, target.job, header["message"], header["id"], ttl, _TIMEOUT
+                call.keys, job, header["message"], header["id"], self._claim_ttl, _TIMEOUT
             )
         except LockUnavailable as error:
             self._not_asked(error, started)
             duplicate = None
-        if duplicate is not None:
-            if duplicate.message is None:
-                return self._shared_result(target, duplicate.task_id)
-            header["message"] = duplicate.message
-            header["id"] = options["task_id"] = duplicate.task_id
-        header.update({"lock": target.name, "job": target.job, "shareable": True})
-        try:
-            result = self._send(send, options, header)
-        except BaseException as error:
-            self._unsent(keys, target, header, error)
-            raise
-        return result if duplicate is None else self._shared_result(target, duplicate.task_id)
+        if duplicate is None:
+            return _send_claimed(call)
+        if duplicate.message is not None:
+            _send_again(call, duplicate)
+        result = self._shared_result(call, duplicate.task_id)
+        result.watch(partial(self._revive, call, calls), self._claim_ttl / 3000)
+        return result
 
-    def _park(
-        self,
-        send: Send,
-        options: dict[str, Any],
-        header: CallHeader,
-        calls: Calls,
-        keys: Keys,
-        target: Target,
-        front: bool = False,
-    ) -> Any:
-        task, declaration = self._task, self._declaration
-        lock_options = declaration.options_for((options.get("headers") or {}).get(LOCK_HEADER))
+    def _revive(self, call: Outgoing, calls: Calls, task_id: str) -> bool:
+        if self._target(call) != call.target:  # The caller has changed its arguments since.
+            return False
+        queued = calls.claim(call.keys, call.target.job, "", task_id, self._claim_ttl, _TIMEOUT)
+        if queued is not None and queued.message is not None:
+            _send_again(call, queued, producer=None, connection=None, add_to_parent=False)
+        return queued is not None
+
+    def _park(self, call: Outgoing, front: bool = False) -> Any:
+        task, keeper, header = self._task, self._declaration.keeper, call.header
         merged_into: list[str] = []
 
         def divert(envelope: Envelope, how: dict[str, Any]) -> bool:
-            eta, started = envelope.headers["eta"], monotonic()
-            delay = (
-                datetime.fromisoformat(eta).timestamp() - datetime.now().timestamp() if eta else 0
-            )
+            started = monotonic()
             try:
-                parked = park(
-                    *(task, calls, keys, target, lock_options, envelope),
-                    front=front,
-                    delay=delay,
-                    timeout=_TIMEOUT,
-                )
+                parked = park(task, call.target, envelope, new=True, front=front, timeout=_TIMEOUT)
             except LockUnavailable as error:
                 self._not_asked(error, started)
                 header["copied"] = True  # It may have been parked with the reply lost.
                 envelope.publish(producer, **how)
                 return True
-            own = next((offer for offer in parked.offers if not offer.body), None)
-            hand_off(task.app, declaration.keeper, [o for o in parked.offers if o.body], producer)
-            if own is not None:
+            hand_off(task.app, keeper, [offer for offer in parked.offers if offer.body], producer)
+            if own := next((offer for offer in parked.offers if not offer.body), None):
                 envelope.address(own.ticket, own.delay)
                 try:
                     envelope.publish(producer, **how)
                 except BaseException as error:
-                    self._unsent(keys, target, header, error)
+                    call.give_up(error)
                     raise
             elif parked.status == "merged" and parked.task_id:
                 merged_into.append(parked.task_id)
             else:
-                reports.contended(
-                    task, header["id"], target.name, parked.holders, "park", "is parked"
-                )
+                name = call.target.name
+                reports.contended(task, header["id"], name, parked.holders, "park", "is parked")
             return not merged_into
 
-        with task.app.producer_or_acquire(options.get("producer")) as producer:
-            options["producer"] = DivertingProducer(producer, divert)
-            result = self._send(send, options, header)
-        return self._shared_result(target, merged_into[0]) if merged_into else result
+        with task.app.producer_or_acquire(call.options.get("producer")) as producer:
+            if connection := call.options.get("connection"):  # Celery prefers it to a producer.
+                producer = task.app.amqp.Producer(connection, auto_declare=False)
+            result = call.send(producer=DivertingProducer(producer, divert), connection=None)
+        return self._shared_result(call, merged_into[0]) if merged_into else result
 
-    def _unsent(self, keys: Keys, target: Target, header: CallHeader, error: BaseException) -> None:
-        task, keeper = self._task, self._declaration.keeper
-        status = settle(task.app, keeper, keys, target.job, header["message"], "unsent")
-        if status == "shared" and not task.ignore_result:
-            failure = error if isinstance(error, Exception) else LockUnavailable(repr(error))
-            try:
-                task.backend.mark_as_failure(header["id"], failure)
-            except Exception:
-                name = reports.call_name(task, header["id"])
-                logger.exception("%s was not published, and its failure was not stored.", name)
+    def _stamp(self, call: Outgoing, calls: Calls) -> None:
+        started = monotonic()
+        try:
+            call.header["sent"] = calls.now(call.keys, _TIMEOUT)
+        except LockUnavailable as error:
+            self._not_asked(error, started)
 
     def _not_asked(self, error: LockUnavailable, started: float) -> None:
         now = monotonic()
@@ -234,25 +172,48 @@ class Publisher:
             self._ask_again_at = now + _COOL_OFF
         logger.warning("%s is published unchecked. %s", printable(self._task.name), error)
 
-    def _shared_result(self, target: Target, task_id: str) -> Any:
+    def _shared_result(self, call: Outgoing, task_id: str) -> SharedResult:
         task = self._task
         why = f"has a duplicate queued or running, {task_id}, whose result this call gets"
-        reports.skipped(task, None, target.name, "duplicate", task_id, why)
+        reports.skipped(task, None, call.target.name, "duplicate", task_id, why)
         result = self._shared_result_class(task_id, task.backend, None, task.app)
         result.ignored = task.ignore_result
         return result
 
     @cached_property
-    def _shared_result_class(self) -> Any:
-        # Celery's __del__ unsubscribes from the id, for which the first caller may still wait.
-        members = {"deduplicated": True, "__del__": lambda result: None}
-        return type("AsyncResult", (self._task.app.AsyncResult,), members)
+    def _shared_result_class(self) -> type[SharedResult]:
+        return type("AsyncResult", (SharedResult, self._task.app.AsyncResult), {})
 
 
-def _is_plain(options: dict[str, Any]) -> bool:
-    """Whether nothing depends on this very message being the one that runs."""
-    return not (
-        any(map(options.get, _NOT_PLAIN))
-        or options.get("chain") is not None
-        or LOCK_HEADER in (options.get("headers") or ())
-    )
+def _mark_continuation(call: Outgoing, target: Target | None) -> bool:
+    """Whether the call is a running task's own retry or replacement."""
+    earlier = next((run for run in running_calls() if run.id == call.header["id"]), None)
+    if earlier is None:
+        return False
+    call.header["protected"] = True
+    if target is not None and target.job == earlier.target.job:
+        earlier.continued = True
+        call.header["shareable"] = earlier.delivery.header.get("shareable", False)
+        if overrides := earlier.delivery.overrides:  # retry(headers=...) replaces them all.
+            headers = call.options.get("headers") or {}
+            call.options["headers"] = {LOCK_HEADER: overrides, **headers}
+    return True
+
+
+def _send_claimed(call: Outgoing, **extra: Any) -> Any:
+    call.header.update({"lock": call.target.name, "job": call.target.job, "shareable": True})
+    try:
+        return call.send(**extra)
+    except BaseException as error:
+        call.give_up(error)
+        raise
+
+
+def _send_again(call: Outgoing, lost: Duplicate, **extra: Any) -> None:
+    """Publishes the call as the queued duplicate. If both arrive, the worker drops the later."""
+    assert lost.message is not None
+    call.header = {"id": lost.task_id, "message": lost.message}
+    why = "has had it queued for a lease without a start"
+    reports.log(call.task, lost.task_id, "is published again", call.target.name, why)
+    # Without a backend, the discarded result cannot unsubscribe those who wait for its id.
+    _send_claimed(call, **extra).backend = None

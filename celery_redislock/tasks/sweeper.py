@@ -41,15 +41,22 @@ class Sweeper:
         due = self._calls.due()
         spent = monotonic() - started
         self._pause = min(max(_PAUSE, spent * _PAUSE_PER_SECOND_SPENT), _LONGEST_PAUSE)
-        handed_on = False
-        for keys in due:
+        return sum(self._look_after(keys, producer) for keys in due) > 0
+
+    def _look_after(self, keys: Keys, producer: Any) -> bool:
+        try:
             offers, orphans = self._calls.sweep(keys)
             hand_off(self._app, self._keeper, offers, producer)
-            handed_on = handed_on or any(is_ours(self._app, offer.ticket) for offer in offers)
             for orphan in orphans:
                 if is_ours(self._app, orphan.about):
                     self._fail(keys, orphan, producer)
-        return handed_on
+        except LockUnavailable:
+            raise
+        except Exception:  # One lock's trouble must not hold up the others.
+            name = quoted(self._keeper.store.layout.name_of(keys[0]))
+            logger.exception("The sweep of the lock %s failed, and will be repeated.", name)
+            return False
+        return any(is_ours(self._app, offer.ticket) for offer in offers)
 
     def _run(self) -> None:
         # Not the app's pool: a prefork parent may fork while this thread has the pool's lock.

@@ -30,10 +30,12 @@ local function note_message(message, ...)
   outlive(message_key(message), DAY)
 end
 
+-- A copy that we published ourselves may be far back in a long queue.
 local function finish_message(message, ttl)
-  redis.call('DEL', message_key(message))
-  redis.call('HSET', message_key(message), 'done', 1)
-  redis.call('PEXPIRE', message_key(message), ttl)
+  local key = message_key(message)
+  redis.call('HSET', key, 'done', 1)
+  redis.call('HDEL', key, 'ending', 'by', 'body')
+  redis.call('PEXPIRE', key, redis.call('HEXISTS', key, 'copied') == 1 and math.max(ttl, DAY) or ttl)
 end
 
 -- 'finished', or 'copy' while another delivery of the message runs or stores its result.

@@ -1,6 +1,7 @@
 -- A call is about to be published: is its duplicate already queued or running?
 --
 -- ARGV  1 job   2 message   3 task id   4 lease in ms
+--       With '' for the message it only asks after that task id: nothing means not queued.
 -- Returns nothing if the call is new, and is now the queued one. Else the duplicate's task id;
 -- or {task id, message} if that duplicate has not started for a lease and may be lost, in which
 -- case the caller publishes it again.
@@ -11,7 +12,7 @@ local key = KEYS[1] .. ':queued:' .. ARGV[1]
 local claim = redis.call('HMGET', key, 'id', 'message', 'published', 'shared')
 local fresh = claim[1] and now() - claim[3] < tonumber(ARGV[4])
 
-if claim[2] == ARGV[2] then return false end
+if claim[2] == ARGV[2] or (ARGV[2] == '' and claim[1] ~= ARGV[3]) then return false end
 if fresh then
   if not claim[4] then redis.call('HSET', key, 'shared', 1) end
   return claim[1]

@@ -39,7 +39,7 @@ end
 
 actions['end-copy'] = function() return actions['end'](true) end
 
-function actions.done() finish_message(message, copied and math.max(ttl, DAY) or ttl) end
+function actions.done() finish_message(message, ttl) end
 
 function actions.reopen() redis.call('HDEL', message_key(message), 'ending', 'by') end
 
