@@ -1,6 +1,9 @@
 """Run a Celery job once: Redis locks for tasks, plain code and caches."""
 
 from . import signals
+from .cache.bloom import BloomFilter
+from .cache.decorator import cached
+from .cache.function import Cached
 from .locks.lock import Lock
 from .locks.locks import Locks
 from .tasks.call import current_lock
@@ -12,6 +15,8 @@ from .tasks.worker import connect_signals
 from .values.errors import LockConfigError, LockError, LockHeld, LockLost, LockUnavailable
 
 __all__ = [
+    "BloomFilter",
+    "Cached",
     "Lock",
     "LockConfigError",
     "LockError",
@@ -21,6 +26,7 @@ __all__ = [
     "LockUnavailable",
     "Locks",
     "SingletonTask",
+    "cached",
     "current_lock",
     "signals",
     "singleton_task",

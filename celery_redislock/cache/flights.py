@@ -1,0 +1,51 @@
+"""Lets the callers in one process share the work of filling an entry."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from ..process import current_caller
+
+
+class Flight(Future[bytes | None]):
+    """Ends with the value's bytes, with the leader's error, or with None if it was interrupted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leader = current_caller()
+
+
+class Flights:
+    def __init__(self) -> None:
+        self._open: dict[bytes, Flight] = {}
+
+    def lead_or_follow(self, key: bytes, fill: Callable[[], Any]) -> Any:
+        """What `fill` returns, which has a `payload`; or another caller's `Flight`, ended."""
+        mine, payload = Flight(), None
+        error: Exception | None = None
+        try:
+            flight = self._open.setdefault(key, mine)
+            if flight.leader is not mine.leader:
+                flight.exception()
+                return flight
+            entry = fill()
+            payload = entry.payload
+            return entry
+        except SoftTimeLimitExceeded:
+            raise
+        except Exception as problem:
+            error = problem
+            raise
+        finally:
+            if self._open.get(key) is mine:
+                self.close(key)
+            if error is None:
+                mine.set_result(payload)
+            else:
+                mine.set_exception(error)
+
+    def close(self, key: bytes) -> None:
+        """Later callers do not join the flight that is under way."""
+        self._open.pop(key, None)

@@ -1,0 +1,104 @@
+"""The in-process tier: copies of entries, dropped when Redis says that they have changed."""
+
+import threading
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import partial
+from time import monotonic
+from typing import Any
+from uuid import UUID
+
+from cachetools import LRUCache
+
+from ..storage.link import Link
+from ..storage.subscription import subscribe
+from .entry import Entry
+
+MOST_BYTES = 64 * 2**20
+_BYTES_PER_COPY = 512
+_SUBSCRIPTION_WAIT = 0.2
+_IDLE_EXIT = 10.0
+_IMMUTABLE = frozenset(
+    {str, bytes, int, float, bool, type(None), date, datetime, time, timedelta, Decimal, UUID}
+)
+
+#: Makes a value that is the caller's own.
+Maker = Callable[[], Any]
+
+
+class LocalTier:
+    """It lasts as long as its subscription, which ends when it has long been empty."""
+
+    def __init__(self, link: Link, channel: bytes) -> None:
+        self._mutex = threading.Lock()
+        self._copies: LRUCache[bytes, tuple[float, Maker, int]] = LRUCache(
+            MOST_BYTES, getsizeof=lambda copy: copy[2]
+        )
+        self._subscribed = threading.Event()
+        self._subscribe = partial(subscribe, link.broadcaster, channel, self)
+        self._needed_until = 0.0
+        self._changes = 0
+        self.ended = False
+
+    def get(self, key: bytes) -> Maker | None:
+        with self._mutex:
+            try:
+                expires, make, _ = self._copies[key]
+            except KeyError:
+                return None
+        return make if monotonic() < expires else None
+
+    def mark(self) -> int:
+        """To be taken before a value is fetched, and given to `keep` with it."""
+        with self._mutex:
+            is_first = not self._needed_until
+            self._needed_until = max(self._needed_until, monotonic())
+        if is_first:
+            self._subscribe()
+            self._subscribed.wait(_SUBSCRIPTION_WAIT)
+        return self._changes
+
+    def keep(
+        self,
+        key: bytes,
+        entry: Entry,
+        loads: Callable[[bytes], Any],
+        expires: float,
+        mark: int,
+        in_outage: bool = False,
+    ) -> None:
+        """Keeps nothing whose change may have been announced already, or would not be heard."""
+        copy = (expires, _maker(entry, loads), len(key) + len(entry.payload) + _BYTES_PER_COPY)
+        with self._mutex:
+            if mark == self._changes and (in_outage or self._subscribed.is_set()):
+                self._copies[key] = copy
+                self._needed_until = max(self._needed_until, expires)
+
+    def on_message(self, message: bytes) -> None:
+        with self._mutex:
+            self._changes += 1
+            self._copies.pop(message, None)
+
+    def on_subscription(self, active: bool) -> None:
+        with self._mutex:
+            self._changes += 1
+            self._copies.clear()
+            (self._subscribed.set if active else self._subscribed.clear)()
+
+    def keep_listening(self) -> bool:
+        self.ended = monotonic() > self._needed_until + _IDLE_EXIT
+        return not self.ended
+
+
+def _maker(entry: Entry, loads: Callable[[bytes], Any]) -> Maker:
+    value = entry.value
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return lambda: value
+    if kind in (dict, list):
+        members = [*value, *value.values()] if kind is dict else value
+        if _IMMUTABLE.issuperset(map(type, members)):
+            shallow_copy: Maker = value.copy().copy
+            return shallow_copy
+    return partial(loads, entry.payload)
