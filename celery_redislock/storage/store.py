@@ -1,15 +1,16 @@
 """The store: what the lock needs from Redis, whichever way it is deployed."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..values.errors import LockUnavailable
 from .calls import Calls
 from .layout import Layout
-from .link import Keys, Link
+from .link import Keys, Link, ScriptCall
 from .records import Answer, Bid, Closing, Holder, Offer, Released, Snapshot
 from .scripts import Script
 from .server import RESEND_MARK, Server
+from .wire import Command
 
 ACQUIRE = Script("acquire")
 START = Script("start")
@@ -70,6 +71,8 @@ class Store(Protocol):
 
     def inspect(self, keys: Keys, job: str = "", tickets: int = 0) -> Snapshot: ...
 
+    def inspect_many(self, locks: Sequence[Keys], tickets: int = 0) -> list[Snapshot]: ...
+
     def stop(self, keys: Keys, owners: Sequence[str], force: bool = False) -> list[Holder]:
         """Ends those holders' leases. The owner "" is another client's plain SET."""
 
@@ -80,6 +83,33 @@ class Store(Protocol):
         """The same store on connections of its own."""
 
     def close(self) -> None: ...
+
+
+def bid_terms(bid: Bid, arrival: bytes | int) -> Command:
+    """acquire.lua's arguments."""
+    ttl = bid.ttl
+    patience = ttl if ttl < LONGEST_PATIENCE else LONGEST_PATIENCE
+    return bid.owner, ttl, bid.limit, bid.about, bid.channel, patience, arrival
+
+
+def renewal(bid: Bid) -> ScriptCall:
+    return bid.keys[:1], (bid.owner, bid.ttl, bid.limit)
+
+
+def release_request(bid: Bid, closing: Closing | None, again: bool) -> tuple[Script, Command]:
+    script = RELEASE
+    args: Command = (bid.owner, bid.limit, bid.channel)
+    if closing is not None and bid.call is not None:
+        script, args = END, args + bid.call[:2] + closing
+    return script, (*args, RESEND_MARK) if again else args
+
+
+def parse_release(keys: Keys, reply: Any) -> Released:
+    if type(reply) is int:
+        return _HELD if reply else _NOT_HELD
+    if reply == b"joiners":
+        return Released(False, wants_outcome=True)
+    return Released(bool(reply[0]), Offer.parse_all(keys, reply[1]))
 
 
 class RedisStore:
@@ -96,9 +126,7 @@ class RedisStore:
         return key, self.layout.root + self.link.shard_of(key)
 
     def acquire(self, bid: Bid) -> int | Answer:
-        ttl = bid.ttl
-        patience = ttl if ttl < LONGEST_PATIENCE else LONGEST_PATIENCE
-        args = (bid.owner, ttl, bid.limit, bid.about, bid.channel, patience, b"")
+        args = bid_terms(bid, b"")
         if bid.call is None:
             reply = self.link.run(ACQUIRE, bid.keys, args)
         else:
@@ -106,8 +134,7 @@ class RedisStore:
         return reply if type(reply) is int else Answer.parse(bid.keys, reply)
 
     def renew(self, bids: Sequence[Bid], timeout: float) -> list[int | LockUnavailable]:
-        calls = [(bid.keys[:1], (bid.owner, bid.ttl, bid.limit)) for bid in bids]
-        return self.link.run_many(RENEW, calls, timeout)
+        return self.link.run_many(RENEW, list(map(renewal, bids)), timeout)
 
     def release(
         self,
@@ -116,16 +143,9 @@ class RedisStore:
         timeout: float | None = None,
         again: bool = False,
     ) -> Released:
-        args: tuple[bytes | str | int, ...] = (bid.owner, bid.limit, bid.channel)
-        script = RELEASE
-        if closing is not None and bid.call is not None:
-            script, args = END, args + bid.call[:2] + closing
-        reply = self.link.run(script, bid.keys, (*args, RESEND_MARK) if again else args, timeout)
-        if type(reply) is int:
-            return _HELD if reply else _NOT_HELD
-        if reply == b"joiners":
-            return Released(False, wants_outcome=True)
-        return Released(bool(reply[0]), Offer.parse_all(bid.keys, reply[1]))
+        script, args = release_request(bid, closing, again)
+        reply = self.link.run(script, bid.keys, args, timeout)
+        return _HELD if reply == 1 else parse_release(bid.keys, reply)
 
     def settle(
         self,
@@ -142,6 +162,13 @@ class RedisStore:
 
     def inspect(self, keys: Keys, job: str = "", tickets: int = 0) -> Snapshot:
         return Snapshot.parse(self.link.run(INSPECT, keys, (job, tickets)))
+
+    def inspect_many(self, locks: Sequence[Keys], tickets: int = 0) -> list[Snapshot]:
+        replies = self.link.run_many(INSPECT, [(keys, ("", tickets)) for keys in locks])
+        for reply in replies:
+            if isinstance(reply, LockUnavailable):
+                raise reply
+        return list(map(Snapshot.parse, replies))
 
     def stop(self, keys: Keys, owners: Sequence[str], force: bool = False) -> list[Holder]:
         records = self.link.run(STOP, keys, ("force" if force else "", *owners))

@@ -1,0 +1,148 @@
+"""A link to whichever server is the primary now: by Sentinel's word, or the first of a list."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Protocol
+
+from ..values.errors import LockUnavailable
+from .link import Keys, ScriptCall
+from .scripts import Script
+from .server import DEFAULT_TIMEOUT, RESEND_MARK, Server
+from .wire import Command
+
+#: A replaced primary takes writes until it is told, so its silence is not the only sign.
+_RECHECK_AFTER = 0.25
+#: Slow answers are asked for less often, so that looking takes at most this share of the time.
+_LOOKING_SHARE = 0.1
+#: For a question that a working link can do without.
+SHORT_TIMEOUT = 0.25
+
+
+class Finder(Protocol):
+    address: str
+
+    def find(self, current: Server | None, failed: bool, timeout: float) -> Server:
+        """The primary. `failed` says that `current` has not served a request."""
+
+    def clone(self) -> "Finder": ...
+
+    def close(self) -> None:
+        """Closes its idle connections, and those of the servers that it has found."""
+
+
+class FailoverLink:
+    def __init__(self, finder: Finder) -> None:
+        self.address = finder.address
+        self._finder = finder
+        self._current: Server | None = None
+        self._failed = False
+        self._recheck_at = 0.0
+
+    def run(self, script: Script, keys: Keys, args: Command, timeout: float | None = None) -> Any:
+        server = self._primary(timeout)
+        try:
+            return server.run(script, keys, args, timeout)
+        except LockUnavailable:
+            if (heir := self._heir(server, timeout)) is None:
+                raise
+        return heir.run(script, keys, (*args, RESEND_MARK) if script.resend_mark else args, timeout)
+
+    def run_many(
+        self, script: Script, calls: Sequence[ScriptCall], timeout: float | None = None
+    ) -> list[Any]:
+        try:
+            server = self._primary(timeout)
+        except LockUnavailable as error:
+            return [error] * len(calls)
+        replies = server.run_many(script, calls, timeout)
+        failed = any(isinstance(reply, LockUnavailable) for reply in replies)
+        if failed and (heir := self._heir(server, timeout)):
+            return heir.run_many(script, calls, timeout)
+        return replies
+
+    def command(self, key: bytes, command: Command, timeout: float | None = None) -> Any:
+        server = self._primary(timeout)
+        try:
+            return server.command(key, command, timeout)
+        except LockUnavailable:
+            if (heir := self._heir(server, timeout)) is None:
+                raise
+        return heir.command(key, command, timeout)
+
+    def shard_of(self, key: bytes) -> bytes:
+        return b""
+
+    def shards(self) -> Sequence[bytes]:
+        return (b"",)
+
+    def servers(self) -> Sequence[Server]:
+        return (self._primary(None),)
+
+    def broadcaster(self) -> Server:
+        return self._primary(None)
+
+    def clone(self) -> "FailoverLink":
+        return FailoverLink(self._finder.clone())
+
+    def close(self) -> None:
+        self._finder.close()
+
+    def _primary(self, timeout: float | None) -> Server:
+        if self._current is None:
+            return self._look(timeout)
+        if monotonic() >= self._recheck_at:
+            with suppress(LockUnavailable):
+                self._look(timeout)
+        return self._current
+
+    def _heir(self, server: Server, timeout: float | None) -> Server | None:
+        self._failed = self._failed or server is self._current
+        with suppress(LockUnavailable):
+            self._look(timeout)
+        return None if self._current is server else self._current
+
+    def _look(self, timeout: float | None) -> Server:
+        started, previous = monotonic(), self._current
+        failed, self._failed = self._failed, False
+        self._recheck_at = started + _RECHECK_AFTER
+        try:
+            found = self._current = self._finder.find(previous, failed, timeout or DEFAULT_TIMEOUT)
+        finally:
+            self._recheck_at = started + max(
+                _RECHECK_AFTER, (monotonic() - started) / _LOOKING_SHARE
+            )
+        if previous is not None and previous is not found:
+            previous.close()
+        return found
+
+
+class FirstPrimary:
+    """A broker's failover list. Every process takes the first primary in it, so that all agree."""
+
+    def __init__(self, servers: Sequence[Server]) -> None:
+        self.address = ";".join(server.address for server in servers)
+        self._servers = servers
+
+    def find(self, current: Server | None, failed: bool, timeout: float) -> Server:
+        problems = []
+        passed_over = current is not None and not failed
+        for server in self._servers:
+            if server is current and not failed:
+                return server
+            try:
+                # Whatever the caller's hurry, a server that is merely slow must not be left.
+                patience = SHORT_TIMEOUT if passed_over else DEFAULT_TIMEOUT
+                if b"master" in server.command(b"", (b"HELLO", 2), patience):
+                    return server
+                problems.append(f"Redis at {server.address} is a replica")
+            except LockUnavailable as error:
+                problems.append(str(error))
+        raise LockUnavailable("; ".join(problems))
+
+    def clone(self) -> "FirstPrimary":
+        return FirstPrimary([server.clone() for server in self._servers])
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()

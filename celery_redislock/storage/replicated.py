@@ -1,0 +1,50 @@
+"""A store that grants a lock only once enough replicas have it."""
+
+from contextlib import suppress
+
+from ..values.errors import LockUnavailable
+from .cluster import ClusterLink
+from .layout import Layout
+from .link import Link
+from .records import Answer, Bid
+from .server import DEFAULT_TIMEOUT
+from .store import RENEW, RENEWED, RedisStore, renewal
+
+_LONGEST_WAIT_MS = 1000
+
+
+class ReplicatedStore(RedisStore):
+    def __init__(self, link: Link, layout: Layout, min_replicas: int) -> None:
+        super().__init__(link, layout)
+        self._min_replicas = min_replicas
+
+    def acquire(self, bid: Bid) -> int | Answer:
+        reply = super().acquire(bid)
+        if isinstance(reply, int) or reply.status == "granted":
+            try:
+                self._await_replicas(bid)
+            except LockUnavailable:
+                with suppress(LockUnavailable):
+                    self.release(bid)
+                raise
+        return reply
+
+    def clone(self) -> "ReplicatedStore":
+        return ReplicatedStore(self.link.clone(), self.layout, self._min_replicas)
+
+    def _await_replicas(self, bid: Bid) -> None:
+        link, needed = self.link, self._min_replicas
+        server = link.server_of(bid.keys[0]) if isinstance(link, ClusterLink) else link.servers()[0]
+        wait = max(min(bid.ttl // 3, _LONGEST_WAIT_MS), 1)
+        keys, args = renewal(bid)
+        # WAIT covers what its own connection has written, so a renewal goes first.
+        commands = [(b"EVAL", RENEW.source, len(keys), *keys, *args), (b"WAIT", needed, wait)]
+        renewed, confirmed = server.pipeline(commands, DEFAULT_TIMEOUT + wait / 1000)
+        if renewed != RENEWED or not isinstance(confirmed, int):
+            cause = confirmed if renewed == RENEWED else renewed or "the lock is gone"
+            raise LockUnavailable(f"Redis at {server.address} did not confirm the lock: {cause}")
+        if confirmed < needed:
+            raise LockUnavailable(
+                f"Only {confirmed} replicas of Redis at {server.address} confirmed the lock "
+                f"within {wait} ms, and min_replicas is {needed}."
+            )
