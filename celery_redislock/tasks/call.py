@@ -106,6 +106,8 @@ class Call:
         flags = "p" if self.has_period else ""
         if delivery.unmarked:
             flags += "n"
+        if header.get("shareable") and delivery.is_protected:
+            flags += "w"  # It is a retry, and others may have shared an earlier attempt.
         if self.policy.parks and not delivery.inline:
             flags += "od" if self._needs_debounce() else "o"
         reference = CallRef(job, self.message, flags)

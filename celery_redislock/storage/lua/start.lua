@@ -1,7 +1,8 @@
 -- A task call asks to start: acquire.lua, for a message that may be a copy or a parked call.
 --
 -- ARGV  1-7 as in acquire.lua   8 job   9 message
---       10 flags: p read the period; o go behind parked calls; d debounce first; n never delivered before
+--       10 flags: p read the period; o go behind parked calls; d debounce first;
+--                 n never delivered before; w others may wait for its result
 -- Returns the token, or {status, number, holders, now, period, copied, body, outcome, offers}.
 --   granted   number is the token
 --   held      number is when to ask again
@@ -19,7 +20,7 @@ local period = flags:find('p') and redis.call('GET', key .. ':period:' .. job) o
 -- An untouched mutex, and a message that nobody shares, need none of what follows.
 if ARGV[3] == '1' and redis.call('EXISTS', key, key .. ':line', key .. ':tickets', key .. ':message:' .. message) == 0 then
   local claim = redis.call('HMGET', key .. ':queued:' .. job, 'message', 'shared')
-  if not claim[2] then
+  if not claim[2] and not flags:find('w') then
     local token, record = new_record(owner, ARGV[4])
     redis.call('SET', key, record, 'PX', ARGV[2])
     if claim[1] == message then redis.call('DEL', key .. ':queued:' .. job) end
@@ -74,7 +75,7 @@ if not token then
   return reply(status, number)
 end
 
-local is_shared = consume(job, message)
+local is_shared = consume(job, message) or flags:find('w')
 if is_shared or ticket then
   local mine = find_holder(holders(), owner)
   if is_shared then watch_shared(mine) end
