@@ -1,0 +1,192 @@
+"""`list`, `show`, `release` and `check`."""
+
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from .. import operations
+from ..operations.release import DEFAULT_TIMEOUT
+from ..values.errors import LockError, LockUnavailable
+from ..values.text import printable, quoted
+from . import views
+
+_TABLE_LIMIT = 200
+_OUTCOMES = {
+    "free": "Nothing was released: that holder had already gone.",
+    "stopped": "Released: the holder has stopped.",
+    "expired": "Released when its lease ran out. The holder is dead, or has not stopped.",
+    "forced": "Released by force. The holder may run on until its next renewal.",
+    "pending": "The holder has been told to stop, and still has the lock. It keeps it until it "
+    "stops or its lease runs out; --force frees it now.",
+    "foreign": "Another client set this key, and cannot be told to stop. --force deletes it.",
+}
+
+
+class _Command(click.Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LockError as error:
+            click.echo(f"Error: {printable(error)}", err=True)
+            ctx.exit(os.EX_UNAVAILABLE if isinstance(error, LockUnavailable) else os.EX_CONFIG)
+
+
+class _Json(click.ParamType):
+    name = "json"
+
+    def __init__(self, kind: type, example: str) -> None:
+        self._kind, self._example = kind, example
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        with suppress(ValueError):
+            if isinstance(parsed := json.loads(value), self._kind):
+                return parsed
+        self.fail(f"give JSON such as '{self._example}'.", param, ctx)
+
+
+def _names_a_lock(command: Callable[..., None]) -> Callable[..., None]:
+    args = click.option("--args", type=_Json(list, '[7, "eu"]'), help="With a task's name.")
+    kwargs = click.option("--kwargs", type=_Json(dict, '{"id": 7}'), help="With a task's name.")
+    return click.argument("name")(args(kwargs(command)))
+
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _app_with_tasks(context: Any) -> Any:
+    context.app.loader.import_default_modules()
+    return context.app
+
+
+def _print(lines: Iterable[str]) -> None:
+    click.echo("\n".join(lines))
+
+
+@click.command("list", cls=_Command)
+@click.argument("pattern", default="*")
+@_json_option
+@click.option(
+    "--limit",
+    type=click.IntRange(0),
+    help=f"The most locks to print; 0 is all. Default: {_TABLE_LIMIT}, or all with --json.",
+)
+@click.option("--watch", is_flag=True, help="Print it again and again, until Ctrl-C.")
+@click.option(
+    "--interval", type=click.FloatRange(0.1, 3600), default=2.0, help="Seconds. Default: 2."
+)
+@click.pass_obj
+def list_(
+    context: Any, pattern: str, as_json: bool, limit: int | None, watch: bool, interval: float
+) -> None:
+    """List the locks that are held or waited for.
+
+    In PATTERN, * stands for any text, as in 'order:*'.
+    """
+    live = watch and not as_json and sys.stdout.isatty()
+
+    def view() -> list[str]:
+        most = limit
+        if most is None and not as_json:
+            most = max(1, shutil.get_terminal_size().lines - 4) if live else _TABLE_LIMIT
+        names = operations.lock_names(context.app, pattern)
+        chosen = names[: most or None]
+        locks = operations.describe_locks(context.app, chosen)
+        if as_json:
+            return [views.as_json(locks)]
+        lines = views.lock_table(locks) if locks else [_nothing_found(pattern)]
+        if unlisted := len(names) - len(chosen):
+            lines.append(f"and {unlisted:,} more: give a PATTERN, or --limit 0 for all.")
+        return lines
+
+    if not watch:
+        return _print(view())
+    with suppress(KeyboardInterrupt):
+        while True:
+            try:
+                lines = view()
+            except LockUnavailable as error:
+                click.echo(f"Error: {printable(error)}", err=True)
+            else:
+                if live:
+                    click.clear()
+                _print(lines if as_json else [time.strftime("%X"), *lines])
+            time.sleep(interval)
+
+
+def _nothing_found(pattern: str) -> str:
+    if pattern == "*":
+        return "No lock is in use."
+    hint = "" if "*" in pattern else f" For a part of a name, write {quoted(f'*{pattern}*')}."
+    return f"No lock in use matches {quoted(pattern)}.{hint}"
+
+
+@click.command(cls=_Command)
+@_names_a_lock
+@_json_option
+@click.pass_obj
+def show(context: Any, name: str, args: Any, kwargs: Any, as_json: bool) -> None:
+    """Show a lock's holders, waiting calls and periods.
+
+    NAME is a lock's name, or a task's.
+    """
+    lock = operations.show_lock(_app_with_tasks(context), name, args, kwargs)
+    _print([views.as_json(lock)] if as_json else views.detail_lines(lock, context.app.timezone))
+
+
+@click.command(cls=_Command)
+@_names_a_lock
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@click.option("--force", is_flag=True, help="Free the key at once, while the holder still runs.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    default=DEFAULT_TIMEOUT,
+    help=f"Seconds to wait for the holder to stop. Default: {DEFAULT_TIMEOUT:g}.",
+)
+@click.pass_obj
+def release(
+    context: Any, name: str, args: Any, kwargs: Any, yes: bool, force: bool, timeout: float
+) -> None:
+    """Stop a lock's holder, and then let the next one in.
+
+    NAME is a lock's name, or a task's. Parked calls keep their place.
+    """
+    lock = operations.show_lock(_app_with_tasks(context), name, args, kwargs)
+    _print(views.holder_lines(lock))
+    if not lock.holders:
+        return
+    if not yes:
+        forced = "Free it now, so that another may run beside the holder?"
+        click.confirm(forced if force else "Stop the holder and free the lock?", abort=True)
+    result = operations.release_lock(context.app, lock, force=force, timeout=timeout)
+    click.echo(_OUTCOMES[result.outcome])
+    if not result.done:
+        sys.exit(1)
+
+
+@click.command(cls=_Command)
+@_json_option
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.pass_obj
+def check(context: Any, as_json: bool, strict: bool) -> None:
+    """Check that Redis is a safe place for locks."""
+    findings = operations.check_locks(_app_with_tasks(context))
+    _print([views.as_json(findings)] if as_json else views.finding_lines(findings))
+    failing = ("error", "warning") if strict else ("error",)
+    if any(finding.level in failing for finding in findings):
+        sys.exit(1)
+
+
+COMMANDS: dict[str, click.Command] = {
+    "list": list_,
+    "show": show,
+    "release": release,
+    "check": check,
+}
