@@ -1,0 +1,1 @@
+"""Our speed beside the peers' and the floor. docs/speed.md gives the method."""

@@ -1,0 +1,18 @@
+"""The app that the benchmarks' workers and `celery` commands load."""
+
+import logging
+import os
+from pathlib import Path
+
+from benchmarks.journal import Journal
+from benchmarks.tasks import Tasks
+
+app = Tasks(
+    os.environ["BENCH_BROKER_URL"],
+    os.environ["BENCH_LOCKS_URL"],
+    Journal(Path(os.environ["BENCH_JOURNAL"])),
+).app
+
+# The testbed needs INFO to see a worker start. No side should pay for a line per task.
+for name in ("celery.app.trace", "celery.worker.strategy", "celery_redislock", "redis_lock"):
+    logging.getLogger(name).setLevel(logging.ERROR)
