@@ -13,11 +13,11 @@ from ..locks.holds import Hold, holds_of, open_hold
 from ..locks.lock import notice_expiry, reenter
 from ..process import current_caller
 from ..storage.records import Answer, Closing
-from ..timing.interrupts import Interruptible, LockInterrupt
+from ..timing.interrupts import Interruptible
 from ..timing.lease import Lease
 from ..values.errors import LockUnavailable
 from ..values.periods import LastRun, restated
-from .call import Call, delivered_call, running_call, running_calls
+from .call import Call, delivered_call, running_call
 from .conflicts import Conflicts, Step
 from .outcomes import encode_outcome
 from .parking import hand_off, milliseconds
@@ -78,6 +78,7 @@ def _admit(call: Call, caller: Any) -> Answer | Step | None:
 
 
 def _let_go(call: Call, holds: dict[Any, Hold], slot: Any) -> None:
+    running_call.set(call.outer)
     if (lease := call.lease) is not None:
         if not lease.ended:
             call.keeper.release(lease)
@@ -97,6 +98,7 @@ def _run_again_inside(call: Call, hold: Hold) -> Any:
         value = run.interruptibly(call.lease)
     finally:
         hold.depth -= 1
+        running_call.set(call.outer)
     closing = run.with_period(Closing())
     if closing.period:
         store.release(recorder, closing, again=True)
@@ -119,6 +121,11 @@ class _Run:
         try:
             value = self.interruptibly(lease)
         except BaseException as error:
+            if isinstance(error, SystemExit) and lease.backup and not call.delivery.inline:
+                # The child is being terminated, but threads that the body started still run.
+                # The parent releases the lock once the process is dead.
+                call.keeper.watchdog.abandon(lease)
+                raise
             # A replacement stands for this run. One of the same job closes the period itself.
             self._succeeded = call.replaced and not call.continued and isinstance(error, Ignore)
             is_final = isinstance(error, Exception) and not isinstance(error, TaskPredicate)
@@ -131,16 +138,13 @@ class _Run:
 
     def interruptibly(self, lease: Lease) -> Any:
         call = self._call
-        if call.options.on_lost != "interrupt" or lease.on_lost is not None:
-            return self._body()
         try:
-            value = Interruptible().run(lease, self._body)
-        except LockInterrupt as interrupt:
-            if not lease.lost or any(_is_interrupted(outer) for outer in running_calls()):
-                raise  # It is meant for a task further out.
-            raise lease.loss() from interrupt
+            # With `on_lost` set, a task further out has this lease, and is interrupted for both.
+            if call.options.on_lost != "interrupt" or lease.on_lost is not None:
+                return self._body()
+            value = Interruptible(lease).run(self._body)
         finally:
-            lease.on_lost = None
+            running_call.set(call.outer)
         notice_expiry(call.keeper, lease)
         if lease.lost:
             raise lease.loss()
@@ -158,27 +162,25 @@ class _Run:
         return closing._replace(period=record.dumps(), period_ttl=milliseconds(ttl))
 
     def _body(self) -> Any:
+        """The caller restores `running_call`: an interrupt in here could hide an exception."""
         call, grant = self._call, self._grant
-        try:
-            running_call.set(call)
-            if grant is not None:
-                if grant.body is not None:
-                    call.take_newest_arguments(grant.body)
-                if (last := self._last_run()) is not None and grant.now < last.opens:
-                    return self._skip_period(last)
-                if grant.copied and not call.task.acks_late:
-                    # The copy is our own doing, and must not turn an early ack into a late one.
-                    call.settle("done")
-            only_if = call.declaration.only_if
-            if only_if is not None and not only_if(call.arguments):
-                return call.skip("only_if", None, "was free, but only_if said no")
-            if call.task._tracks_started and call.delivery.stores_result:
-                self._store_started()
-            value = call.body(*call.args, **call.kwargs)
-            self._succeeded = not was_skipped(value) if type(value) is dict else True
-            return value
-        finally:
-            running_call.set(call.outer)
+        running_call.set(call)
+        if grant is not None:
+            if grant.body is not None:
+                call.take_newest_arguments(grant.body)
+            if (last := self._last_run()) is not None and grant.now < last.opens:
+                return self._skip_period(last)
+            if grant.copied and not call.task.acks_late:
+                # The copy is our own doing, and must not turn an early ack into a late one.
+                call.settle("done")
+        only_if = call.declaration.only_if
+        if only_if is not None and not only_if(call.arguments):
+            return call.skip("only_if", None, "was free, but only_if said no")
+        if call.task._tracks_started and call.delivery.stores_result:
+            self._store_started()
+        value = call.body(*call.args, **call.kwargs)
+        self._succeeded = not was_skipped(value) if type(value) is dict else True
+        return value
 
     def _last_run(self) -> LastRun | None:
         call, last = self._call, self._grant.last_run if self._grant else None
@@ -222,7 +224,3 @@ class _Run:
             released = call.keeper.release(lease, closing._replace(outcome=outcome))
         if released.offers:
             hand_off(call.task.app, call.keeper, released.offers)
-
-
-def _is_interrupted(call: Call) -> bool:
-    return call.lease is not None and bool(call.lease.lost and call.lease.on_lost)

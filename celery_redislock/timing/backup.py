@@ -15,7 +15,7 @@ import tempfile
 import zlib
 from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import IO, Any
 
 from ..process import reset_now_and_after_fork
 from ..storage.store import RENEWED, Store
@@ -30,7 +30,9 @@ _SLOTS, _SLOT_SIZE = 255, 4096
 # child's watchdog has given up on, and the child's note.
 _DISMISSAL, _NOTE = 128, 256
 _FRAME = struct.Struct("II")
+_EMPTY = _FRAME.pack(0, 0)
 _TICK = 0.05
+_RELEASE_TIMEOUT = 0.25
 
 
 def _write(memory: mmap.mmap, offset: int, value: Any) -> None:
@@ -46,11 +48,17 @@ def _read(memory: mmap.mmap, offset: int) -> Any:
     return marshal.loads(data) if length and zlib.crc32(data) == checksum else None
 
 
+def _nameless_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):  # A container may have no directory to write to.
+        return open(os.memfd_create("redislock"), "r+b")
+    return tempfile.TemporaryFile()
+
+
 class Notes:
     """The child's side. Byte 0 counts the slots that have been used; slot 0 has nothing else."""
 
     def __init__(self, to_parent: socket.socket) -> None:
-        with tempfile.TemporaryFile() as file:
+        with _nameless_file() as file:
             file.truncate((_SLOTS + 1) * _SLOT_SIZE)
             self._memory = mmap.mmap(file.fileno(), 0)
             socket.send_fds(to_parent, [b"%d" % os.getpid()], [file.fileno()])
@@ -61,19 +69,24 @@ class Notes:
         """Called before the bid is sent. A lease that finds no slot has no backup."""
         memory = self._memory
         if (slot := self._slots.get(lease)) is None:
-            if not self._free or len(lease.keys[0]) + len(lease.keys[1]) > _SLOT_SIZE - 512:
+            if len(lease.keys[0]) + len(lease.keys[1]) > _SLOT_SIZE - 512 or not self._free:
                 return
+            # No call in these lines, so neither another thread nor a time limit comes between.
             lease.backup = self
-            slot = self._slots[lease] = self._free.pop()
-            memory[0] = max(memory[0], slot)
+            slot = self._slots[lease] = self._free[-1]
+            del self._free[-1]
+            if slot > memory[0]:
+                memory[0] = slot
         options = lease.options
         terms = (options.lease, options.renew, options.max_hold, options.limit)
         note = (lease.owner, lease.keys, lease.channel, lease.granted_at, terms)
         _write(memory, slot * _SLOT_SIZE + _NOTE, note)
 
     def erase(self, lease: Lease) -> None:
-        if (slot := self._slots.get(lease)) is not None:
-            _FRAME.pack_into(self._memory, slot * _SLOT_SIZE + _NOTE, 0, 0)
+        if lease in self._slots:
+            slot = self._slots[lease]
+            offset = slot * _SLOT_SIZE + _NOTE
+            self._memory[offset : offset + _FRAME.size] = _EMPTY
             del self._slots[lease]
             self._free.append(slot)
 
@@ -93,8 +106,15 @@ class _Child:
     def __init__(self, pid: int, memory: mmap.mmap) -> None:
         self.pid, self.memory = pid, memory
         self._known: dict[int, tuple[Any, Lease]] = {}
+        self.died_at: float | None = None
 
     def is_dead(self) -> bool:
+        """Once it is, it stays so: a later child may get the same pid."""
+        if self.died_at is None and self._has_exited():
+            self.died_at = monotonic()
+        return self.died_at is not None
+
+    def _has_exited(self) -> bool:
         """Leaves the exit status for the pool to collect."""
         try:
             return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
@@ -116,6 +136,11 @@ def _lease_of(owner: bytes, keys: Any, channel: bytes, granted_at: float, terms:
     lease.owner, lease.channel = owner, channel
     lease.begin(granted_at)
     return lease
+
+
+def _is_settled(lease: Lease, now: float) -> bool:
+    """A note is written before its bid, so for one lease "gone" may only mean "not yet"."""
+    return now > lease.granted_at + lease.options.lease
 
 
 class Backup:
@@ -141,7 +166,7 @@ class Backup:
         self._stopping = True
         self._ticker.stop_when_idle()
         for child in self._children.copy():
-            if child.is_dead():
+            if child.is_dead():  # A copy, because the thread may be reading the same notes.
                 self._release(self._shared_store, _Child(child.pid, child.memory))
 
     def tick(self) -> float:
@@ -168,6 +193,8 @@ class Backup:
             for (memory, offset, lease), deadline, result in zip(due, earned, results, strict=True):
                 if result == RENEWED:
                     _write(memory, offset, (lease.owner, deadline))
+                elif not isinstance(result, LockUnavailable) and _is_settled(lease, now):
+                    lease.renew_at = math.inf
         return math.inf if self._stopping and not self._children else monotonic() + _TICK
 
     def _meet_new_children(self) -> None:
@@ -179,9 +206,12 @@ class Backup:
 
     @staticmethod
     def _release(store: Store, child: _Child) -> bool:
+        """Whether nothing is left to do. What Redis does not hear in time has expired."""
+        dead_for = monotonic() - (child.died_at or math.inf)
         try:
             for _, lease in child.leases():
-                store.release(lease, timeout=5 * _TICK)
+                if dead_for < lease.options.lease:
+                    store.release(lease, timeout=_RELEASE_TIMEOUT)
         except LockUnavailable:
             return False
         return True

@@ -4,7 +4,7 @@ Under gevent and eventlet the courier is a greenlet, so it is also the way from 
 into the hub.
 """
 
-import os
+import posix
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -15,41 +15,46 @@ from ..process import logger, reset_now_and_after_fork, start_thread
 
 class Courier:
     def __init__(self) -> None:
+        self._doorbell: tuple[socket.socket, ...] = ()
         reset_now_and_after_fork(self)
 
     def reset(self) -> None:
         self._errands: deque[Callable[[], None]] = deque()
-        for end in getattr(self, "_doorbell", ()):
+        for end in self._doorbell:
             end.close()
-        self._doorbell: tuple[socket.socket, ...] = ()
+        self._doorbell = ()
+        self._started = False
         self._permit = [True]
 
     def start(self) -> None:
         """Call this from application code: a greenlet belongs to the thread that starts it."""
-        with suppress(IndexError):
-            self._permit.pop()
-            try:
-                self._doorbell = socket.socketpair()
-                self._doorbell[1].setblocking(False)
-                start_thread("courier", self._run)
-            except BaseException:
-                self._permit.append(True)
-                raise
+        if not self._started:
+            start_thread("courier", self._run)
+            self._started = True
 
     def post(self, errand: Callable[[], None]) -> None:
         self._errands.append(errand)
         with suppress(BlockingIOError, IndexError):
-            os.write(self._doorbell[1].fileno(), b"!")
+            # Not `os.write`, which eventlet makes wait when the socket is full.
+            posix.write(self._doorbell[1].fileno(), b"!")
 
     def _run(self) -> None:
-        errands, bell = self._errands, self._doorbell[0]
-        while True:
-            while errands:
-                try:
-                    errands.popleft()()
-                except Exception:
-                    logger.exception("A lock's report could not be delivered.")
-            bell.recv(4096)
+        try:
+            self._permit.pop()
+        except IndexError:  # A race, or an interrupted `start`, made a second thread.
+            return
+        bell, button = socket.socketpair()
+        bell.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        button.setblocking(False)
+        errands, self._doorbell = self._errands, (bell, button)
+        with suppress(OSError):  # A greenlet survives a fork, and finds its bell closed.
+            while True:
+                while errands:
+                    try:
+                        errands.popleft()()
+                    except Exception:
+                        logger.exception("A lock's report could not be delivered.")
+                bell.recv(4096)
 
 
 courier = Courier()

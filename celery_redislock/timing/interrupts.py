@@ -3,10 +3,15 @@
 On the main thread a signal does it, which also ends a sleep or a blocking read. A waiting
 greenlet is thrown into. Any other thread gets an asynchronous exception, which Python raises
 once the thread is back from C.
+
+An interrupt can miss, or be swallowed by a bare `except` or a finalizer. So the watchdog keeps
+asking for one, and it is sent whenever none is unwinding the body.
 """
 
 import ctypes
 import signal
+import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -27,6 +32,9 @@ T = TypeVar("T")
 _SIGNAL = signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else signal.SIGURG
 _thread_id: Callable[[], int] = native("_thread", "get_ident")
 _new_mutex = native("_thread", "allocate_lock")
+_raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
+    ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
+)
 
 
 class LockInterrupt(BaseException):
@@ -39,90 +47,121 @@ class _MainThread:
 
     def reset(self) -> None:
         self.id: int | None = None
-        self.signalled: list[Interruptible] = []
+        self._signalled: set[Interruptible] = set()
 
-    def is_current(self, thread: int) -> bool:
-        if self.id is None:
-            with suppress(ValueError):  # Only the main thread may set a handler.
-                signal.signal(_SIGNAL, self._on_signal)
-                self.id = thread
-        return thread == self.id
+    def claim(self, thread: int) -> None:
+        with suppress(ValueError):  # Only the main thread may set a handler.
+            signal.signal(_SIGNAL, self._on_signal)
+            self.id = thread
+
+    def signal(self, thread: int, run: "Interruptible") -> bool:
+        # Without our handler, the signal would end the process.
+        if thread != self.id or signal.getsignal(_SIGNAL) != self._on_signal:
+            return False
+        self._signalled.add(run)
+        signal.pthread_kill(thread, _SIGNAL)
+        return True
 
     def _on_signal(self, number: int, frame: Any) -> None:
-        while self.signalled:
-            self.signalled.pop().raise_if_running()
+        with suppress(KeyError):
+            while True:
+                self._signalled.pop().raise_if_running()
 
 
 _main_thread = _MainThread()
 
 
-def _raise_in_thread(thread: int) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-        ctypes.c_ulong(thread), ctypes.py_object(LockInterrupt)
+class Interruptible:
+    """One run of a body. It is interrupted only while it runs, and not while it unwinds."""
+
+    __slots__ = (
+        "_armed",
+        "_greenlet",
+        "_kind",
+        "_lease",
+        "_mutex",
+        "_thread",
+        "_throw_posted",
+        "_unwinding",
     )
 
-
-class Interruptible:
-    """One run of a body. It is interrupted at most once, and only while it runs."""
-
-    __slots__ = ("_armed", "_greenlet", "_mutex", "_on_main", "_sent_async", "_thread")
-
-    def __init__(self) -> None:
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
         self._thread = _thread_id()
         self._greenlet = current_greenlet()
-        self._on_main = _main_thread.is_current(self._thread)
+        if self._greenlet is None and "greenlet" in sys.modules and green_library():
+            self._greenlet = sys.modules["greenlet"].getcurrent()  # It too waits in the hub.
+        if _main_thread.id is None:
+            _main_thread.claim(self._thread)
         self._mutex = _new_mutex()
-        self._armed = self._sent_async = False
+        self._armed = self._throw_posted = False
+        self._kind: type[LockInterrupt] | None = None
+        #: The interrupts that were raised, for as long as anything refers to them.
+        self._unwinding: list[weakref.ref[LockInterrupt]] = []
 
-    def run(self, lease: Lease, body: Callable[[], T]) -> T:
-        """The body's value or its own exception, else `LockInterrupt`."""
+    def run(self, body: Callable[[], T]) -> T:
+        """The body's value or its own exception, else `LockLost`."""
+        lease = self._lease
         own: BaseException | None = None
         try:
             try:
                 self._armed = True
                 lease.on_lost = self._interrupt
                 if lease.lost:
-                    raise LockInterrupt
+                    raise lease.loss()
                 return body()
             except BaseException as error:
                 own = error
                 raise
             finally:
-                self._disarm()
-        except LockInterrupt:
-            self._disarm()
-            if own is None or isinstance(own, LockInterrupt):
-                raise
-        raise own
+                # Python raises from outside only at a call or a loop, so not before this.
+                self._armed, lease.on_lost = False, None
+                if lease.lost:
+                    self._take_delivery()
+        except LockInterrupt as interrupt:
+            if type(interrupt) is not self._kind:
+                raise  # It is meant for a task further out.
+            if own is None or type(own) is self._kind:
+                raise lease.loss() from interrupt
+            raise own from own.__cause__
+        finally:
+            own = None  # A cycle through this frame would keep an outer interrupt alive.
 
     def raise_if_running(self) -> None:
-        if self._armed and current_greenlet() is self._greenlet:
-            self._armed = False
-            raise LockInterrupt
+        is_current = self._greenlet is None or self._greenlet.gr_frame is None
+        if is_current and self._kind and self._armed and not self._unwinding:
+            raise self._kind
 
-    def _disarm(self) -> None:
-        with self._mutex:
-            self._armed = False
-        if self._sent_async:
-            self._sent_async = False
-            # If it is still on its way, it lands here, and not in the next task.
-            for _ in range(3):
-                _thread_id()
+    def _take_delivery(self) -> None:
+        """An interrupt that is still on its way lands here, and not in the next task."""
+        if not self._lease.ended:  # In a forked process nobody would release the mutex.
+            with self._mutex:
+                pass
+        for _ in range(3):
+            _thread_id()
 
     def _interrupt(self) -> None:
         with self._mutex:
-            if not self._armed:
+            if not self._armed or self._unwinding:
                 return
-            if self._greenlet is not None and green_library():
-                courier.post(lambda: call_in_hub(self._throw))
-            if self._on_main:
-                _main_thread.signalled.append(self)
-                signal.pthread_kill(self._thread, _SIGNAL)
-            elif self._greenlet is None:
-                self._armed, self._sent_async = False, True
-                _raise_in_thread(self._thread)
+            self._kind = self._kind or _interrupt_class(self._unwinding)
+            if self._greenlet is not None and self._greenlet.gr_frame is not None:
+                if self._thread == _main_thread.id and green_library() and not self._throw_posted:
+                    self._throw_posted = True
+                    courier.post(lambda: call_in_hub(self._throw))
+            elif not _main_thread.signal(self._thread, self) and not self._unwinding:
+                _raise_in_thread(self._thread, self._kind)
 
     def _throw(self) -> None:
-        if self._armed:
-            self._armed = False
-            self._greenlet.throw(LockInterrupt)
+        self._throw_posted = False
+        if self._armed and not self._unwinding:
+            self._greenlet.throw(self._kind)
+
+
+def _interrupt_class(alive: "list[weakref.ref[LockInterrupt]]") -> type[LockInterrupt]:
+    """A class for one run's interrupts, because only a class can be sent to another thread."""
+
+    def register(interrupt: LockInterrupt, *_: Any) -> None:
+        alive.append(weakref.ref(interrupt, alive.remove))
+
+    return type("LockInterrupt", (LockInterrupt,), {"__init__": register, "__module__": __name__})

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
-from ..process import has_ended, logger, reset_now_and_after_fork
+from ..process import has_ended, reset_now_and_after_fork
 from ..signals import lock_renewed
 from ..storage.server import DEFAULT_TIMEOUT
 from ..storage.store import GONE, RENEWED, Store
@@ -27,6 +27,8 @@ _BATCH_SIZE = 1000
 _CHORE_TIMEOUT = 0.25
 _SHORTEST_TIMEOUT = 0.05
 _MOST_CHORES = 10_000
+#: How often a body that has lost its lock is checked on, until it has unwound.
+_INSIST_EVERY = 0.05
 
 
 def renew(store: Store, leases: list[Lease]) -> list[int | LockUnavailable]:
@@ -72,14 +74,23 @@ class Watchdog:
     def forget(self, lease: Lease) -> None:
         self._leases.pop(lease, None)
 
+    def abandon(self, lease: Lease) -> None:
+        """Ends a lease without a release. It expires, or is freed when this child is dead."""
+        if not lease.ended:  # In a forked process it has, and the notes are the parent's.
+            if lease.backup is not None:
+                lease.backup.dismiss(lease)
+            lease.ended = True
+            self.forget(lease)
+
     def lose(self, lease: Lease, reason: str) -> None:
         if not lease.ended and lease.lost is None:
             lease.mark_lost(reason)
             if lease.backup is not None:
                 lease.backup.dismiss(lease)
-            if lease.on_lost is not None:
-                lease.on_lost()
             courier.post(lease.report_loss)
+            if (on_lost := lease.on_lost) is not None:
+                self._timer.expect(monotonic() + _INSIST_EVERY)
+                on_lost()
 
     def repeat(self, chore: Chore, seconds: float) -> None:
         """Tries the chore in the background until it works or the time is up."""
@@ -97,10 +108,13 @@ class Watchdog:
         """One tick of the thread that watches the clock. Returns when the next is due."""
         now, soonest = monotonic(), math.inf
         for lease in self._leases.copy():
-            if now >= lease.deadline and (reason := lease.overdue(now)):
+            if lease.lost and not lease.ended and (on_lost := lease.on_lost) is not None:
+                on_lost()
+                soonest = min(soonest, now + _INSIST_EVERY)
+            elif now >= lease.deadline and (reason := lease.overdue(now)):
                 self.lose(lease, reason)
                 if has_ended(lease.caller()):
-                    self.forget(lease)
+                    self._drop(lease)
             elif lease.deadline < soonest:
                 soonest = lease.deadline
         return soonest
@@ -114,9 +128,11 @@ class Watchdog:
         for lease in self._leases.copy():
             if lease.lost or lease.renew_at > now + lease.options.lease * _BATCH_WINDOW:
                 continue
-            if has_ended(lease.caller()):
+            if lease.ended:  # An exception may have cut its release short.
+                self._drop(lease)
+            elif has_ended(lease.caller()):
                 self.lose(lease, "its thread or asyncio task ended without releasing it")
-                self.forget(lease)
+                self._drop(lease)
                 self._chores.append((partial(_release, lease), lease.deadline))
             else:
                 due.append(lease)
@@ -126,6 +142,11 @@ class Watchdog:
         soonest = min(renewals, default=math.inf)
         self._do_chores(store, soonest)
         return min(soonest, monotonic() + 0.1) if self._chores else soonest
+
+    def _drop(self, lease: Lease) -> None:
+        self.forget(lease)
+        if lease.backup is not None:
+            lease.backup.erase(lease)
 
     def _renew(self, store: Store, leases: list[Lease]) -> None:
         for lease, result in zip(leases, renew(store, leases), strict=True):
@@ -138,14 +159,16 @@ class Watchdog:
                 self.lose(lease, "an operator released it")
 
     def _do_chores(self, store: Store, until: float) -> None:
-        while self._chores and (now := monotonic()) < until:
-            chore, give_up = self._chores.popleft()
+        while (now := monotonic()) < until:
+            try:
+                chore, give_up = self._chores.popleft()
+            except IndexError:
+                return
             try:
                 if now < give_up:
                     chore(store, max(min(_CHORE_TIMEOUT, until - now), _SHORTEST_TIMEOUT))
-            except LockUnavailable as error:
+            except LockUnavailable:
                 self._chores.append((chore, give_up))
-                courier.post(partial(logger.debug, "Will try again: %s", error))
                 return
 
     def _disconnect(self) -> None:
