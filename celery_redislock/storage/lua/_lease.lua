@@ -114,6 +114,8 @@ local function acquire(held, held_limit, owner, ttl, limit, about, channel, wait
 
   if drop_dead_waiters() then wake(limit - #held) end
   local place = channel .. owner
+  -- A quorum's waiter may belong ahead of others.
+  if arrival ~= '' and channel ~= '' then redis.call('ZADD', line, 'NX', arrival, place) end
   local rank = redis.call('ZRANK', line, place)
   local ahead = rank or redis.call('ZCARD', line)
   if #held + ahead < limit then
