@@ -112,8 +112,8 @@ class Lock:
             self._latest = reenter(keeper, hold, self._options)
             return None
         lease = Lease(name, keeper.store.keys(name), self._options, keeper.about)
-        answer = keeper.acquire(lease, caller, wait, _report_waiting)
         try:
+            answer = keeper.acquire(lease, caller, wait, _report_waiting)
             if answer is None or answer.status == "granted":
                 holds[keeper, name] = Hold(lease, scoped)
                 self._latest = lease

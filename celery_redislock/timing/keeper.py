@@ -86,19 +86,17 @@ class Keeper:
         overdue = lease.overdue(now) if now >= lease.deadline else None
         lease.ended = True
         try:
-            self.watchdog.forget(lease)
-            released = self.store.release(lease, closing)
-        except LockUnavailable as error:
-            logger.warning("The lock %s is not released yet. %s", quoted(lease.name), error)
-            released = _ASSUMED_HELD
-            self._release_later(lease, closing)
+            try:
+                released = self.store.release(lease, closing)
+            except LockUnavailable as error:
+                logger.warning("The lock %s is not released yet. %s", quoted(lease.name), error)
+                released = _ASSUMED_HELD
+                self._release_later(lease, closing)
+            self._stop_renewing(lease)
         except BaseException:
-            self.watchdog.forget(lease)
+            self._stop_renewing(lease)
             self._release_later(lease, closing)
             raise
-        finally:
-            if lease.backup is not None:
-                lease.backup.erase(lease)
         if released.wants_outcome:
             lease.ended = False
             return released
@@ -155,14 +153,17 @@ class Keeper:
 
     def _withdraw(self, lease: Lease, in_line: bool) -> None:
         was_open, lease.ended = not lease.ended, True
-        self.watchdog.forget(lease)
-        if lease.backup is not None:
-            lease.backup.erase(lease)
+        self._stop_renewing(lease)
         if was_open and in_line:
             try:
                 self.store.release(lease)
             except LockUnavailable:
                 self._release_later(lease, None)
+
+    def _stop_renewing(self, lease: Lease) -> None:
+        self.watchdog.forget(lease)
+        if lease.backup is not None:
+            lease.backup.erase(lease)
 
     def _release_later(self, lease: Lease, closing: Closing | None) -> None:
         if closing is not None and closing.outcome == b"?":

@@ -98,8 +98,9 @@ class Lease(Bid):
         self.limit = options.limit
         self.channel = b""
         self.lost: str | None = None
-        self.ended = False
-        #: Called once, from any thread, when the lease is lost. It must not block.
+        #: A lease is open from its first bid.
+        self.ended = True
+        #: Called from any thread, again and again, once the lease is lost. It must not block.
         self.on_lost: Callable[[], None] | None = None
         self.backup: StandIn | None = None
 
@@ -110,6 +111,7 @@ class Lease(Bid):
         self.hold_until = math.inf if options.max_hold is None else now + options.max_hold
         self.deadline = self.ask_for(now)
         self.renew_at = now + options.lease * RENEW_AFTER if options.renew else math.inf
+        self.ended = False
 
     def ask_for(self, now: float) -> float:
         """Sets the `ttl` of a request sent now, and returns the deadline that it would earn."""
