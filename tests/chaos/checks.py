@@ -10,15 +10,15 @@ from itertools import accumulate, pairwise
 
 from celery import states
 
-from tests.chaos.plan import CALLER, KILLS, KINDS, LEASE
+from tests.chaos.plan import KILLS, KINDS, LEASE
 from tests.chaos.recording import STALL
 
 #: A holder that is hindered for less than this must keep its lock.
 HARMLESS = LEASE / 2
 #: How long a body that was stopped, and has lost its lock, may go on before its interrupt.
 UNWINDING = LEASE / 4
-#: How long a caller goes on publishing unchecked after Redis has kept it waiting, and a margin.
-COOL_OFF = 4.0
+#: Once Redis has kept it waiting this long in vain, a caller publishes unchecked for a while.
+SLOW_CALL, COOL_OFF = 0.25, 3.0
 
 
 def never_two_at_once(history):
@@ -125,6 +125,10 @@ def why_lost(history, call):
     unseen = [e for e in history.events["sent"] if e.id == call.id and e.tag not in tags]
     if any(kill.time > sent.time for sent in unseen for kill in history.faults(["kill_worker"])):
         return "dropped by the broker"
+    # Celery sends a retry first and stores RETRY afterwards, by when the retry may have ended.
+    ends = [a.left for a in attempts if a.retries and a.left and a.state in states.READY_STATES]
+    if any(a.state == states.RETRY and a.ended > end for a in attempts for end in ends):
+        return "overwritten by Celery's RETRY"
     if KINDS[call.kind].acks_late:
         return None
     killed = any(not a.ended and history.death(a.pid, a.taken) < math.inf for a in attempts)
@@ -193,6 +197,16 @@ def no_update_is_lost(history):
             yield f"call {call.number} was merged into {body}, which ran with call {body.number}"
 
 
+def no_update_is_undone(history):
+    """By an older call that runs after a newer one. Only a task's own retry may."""
+    numbers = {call.number for call in _ordered_calls(history, "latest")}
+    bodies = [body for body in history.bodies if body.number in numbers and not body.retries]
+    for runs in _grouped(bodies, lambda body: (body.kind, body.key)).values():
+        for before, after in pairwise(sorted(runs, key=lambda body: body.token)):
+            if after.number < before.number:
+                yield f"{after} ran call {after.number} after call {before.number} had run"
+
+
 def nothing_is_left_behind(history):
     for leftover in history.events["left_behind"]:
         yield f"{leftover.key} is still in Redis"
@@ -209,8 +223,11 @@ def _ordered_calls(history, policy):
 
 
 def _may_be_unchecked(history, call):
-    outages = [f for f in history.events["fault"] if f.node == CALLER] + history.events["slow_call"]
-    return any(span.began <= call.time and call.began < span.time + COOL_OFF for span in outages)
+    return any(
+        other.number == call.number
+        or (other.time - other.began > SLOW_CALL and 0 < call.began - other.time < COOL_OFF)
+        for other in history.events["warned"]
+    )
 
 
 def _first_body(history, task_id):
@@ -244,6 +261,7 @@ CHECKS = (
     results_are_earned,
     queued_calls_keep_their_order,
     no_update_is_lost,
+    no_update_is_undone,
     nothing_is_left_behind,
 )
 

@@ -1,8 +1,11 @@
 """Carrying out a plan on real workers."""
 
+import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from logging.handlers import BufferingHandler
+from math import inf
 from time import monotonic, sleep
 from uuid import uuid4
 
@@ -19,7 +22,6 @@ LOCKS_DB = 1
 SLOTS = 4
 #: After the last call and fault. What has not ended by then counts as stuck.
 LONGEST_DRAIN = 120
-_SLOW_CALL = 0.25
 _TICK = 0.1
 
 
@@ -48,6 +50,9 @@ def run(calls, faults, directory):
         app, stopping = setup.tasks.app, threading.Event()
         threads = cleanup.enter_context(ThreadPoolExecutor(len(proxies) + 1))
         cleanup.callback(stopping.set)
+        logger, warnings = logging.getLogger("celery_redislock"), BufferingHandler(inf)
+        logger.addHandler(warnings)
+        cleanup.callback(logger.removeHandler, warnings)
         start = monotonic()
         caretaker = threads.submit(_take_care, app, stopping)
         sufferers = [
@@ -60,7 +65,7 @@ def run(calls, faults, directory):
         ]
         for call in calls:
             sleep(max(0, start + call.at - monotonic()))
-            _make(app, call)
+            _make(app, call, warnings)
         for sufferer in sufferers:
             sufferer.result()
 
@@ -92,7 +97,8 @@ def _take_care(app, stopping):
             began = now
 
 
-def _make(app, call):
+def _make(app, call, warnings):
+    warnings.flush()
     about = {"kind": call.kind, "key": call.key, "number": call.number, "began": monotonic()}
     options = {"task_id": str(uuid4())} if call.own_id else {}
     arguments = (call.key, call.number, call.seconds, call.ending)
@@ -102,8 +108,8 @@ def _make(app, call):
         record("call_failed", error=repr(error), **about)
         return
     record("called", id=result.id, own_id=call.own_id, deduplicated=result.deduplicated, **about)
-    if monotonic() - about["began"] > _SLOW_CALL:
-        record("slow_call", began=about["began"])
+    if warnings.buffer:  # Redis could not be asked.
+        record("warned", **about)
 
 
 def _drain(redis, history):

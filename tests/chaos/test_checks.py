@@ -6,7 +6,7 @@ import pytest
 
 from tests.chaos.checks import violations
 from tests.chaos.history import History
-from tests.chaos.plan import CALLER, FAULTS, KINDS, plan_calls, plan_faults
+from tests.chaos.plan import FAULTS, KINDS, plan_calls, plan_faults
 
 
 class Story:
@@ -176,6 +176,15 @@ def test_a_message_that_no_worker_saw_is_the_brokers_loss(story, ack):
     assert story.broken == {"every_call_ends"}
 
 
+@pytest.mark.parametrize(("stored", "broken"), [(3.5, set()), (2.1, {"every_call_ends"})])
+def test_retry_may_remain_only_if_it_was_stored_after_the_retry_ended(story, stored, broken):
+    story.call("x", "retry-late", state="RETRY")
+    first = story.body(1, 1, 2, id="x")
+    story.add("ended", stored, attempt=first, state="RETRY", error="Retry")
+    story.body(2, 2.5, 3, id="x", retries=1)
+    assert story.broken == broken
+
+
 @pytest.mark.parametrize(
     "result",
     [
@@ -202,10 +211,10 @@ def test_queued_calls_start_in_order_unless_the_caller_was_cut_off(story):
     attempts = {
         id: story.body(1, at, at + 1, "queue-late", id=id) for id, at in [("y", 2), ("x", 4)]
     }
-    for id in "xy":
-        story.call(id, "queue-late", state="SUCCESS", value=attempts[id])
+    for number, id in enumerate("xy", 1):
+        story.call(id, "queue-late", number, state="SUCCESS", value=attempts[id])
     assert story.broken == {"queued_calls_keep_their_order"}
-    story.fault("cut", 0, 0.5, 1.5, node=CALLER)
+    story.add("warned", 1, began=1, number=1)
     assert not story.broken
 
 
@@ -222,6 +231,12 @@ def test_a_merged_update_must_reach_the_run_that_stands_for_it(story):
     story.call("x", "latest-late", 2, "SUCCESS", value="a1")
     story.completed("z", "latest-late", 3, number=3)
     assert story.broken == {"no_update_is_lost"}
+
+
+def test_an_older_update_must_not_run_after_a_newer_one(story):
+    story.completed("y", "latest-late", 2, number=2)
+    story.completed("x", "latest-late", 3, number=1)
+    assert story.broken == {"no_update_is_undone"}
 
 
 def test_a_leftover_is_a_violation(story):
