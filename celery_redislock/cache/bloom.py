@@ -3,8 +3,10 @@
 import hashlib
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
 from typing import Any
+from uuid import UUID
 
 from ..process import logger
 from ..values.errors import LockConfigError, LockLost, LockUnavailable
@@ -105,7 +107,7 @@ class BloomFilter:
                 f"{self._subject}: an id must be a str, an int or a UUID, "
                 f"not a {type(item).__name__}."
             )
-        text = str(item if type(item) is int else as_sent(item))
+        text = _plain(str(item if type(item) is int else as_sent(item)))
         number = int.from_bytes(hashlib.blake2b(encode(text), digest_size=15).digest(), "big")
         return number >> 80, number >> 40 & _FORTY_BITS, number & _FORTY_BITS
 
@@ -118,6 +120,15 @@ class BloomFilter:
         store = self._store()
         keys = (store.filter_key(self.name),)
         return bool(store.link.run(BLOOM, keys, (action, self._size, self._hashes, *args), timeout))
+
+
+def _plain(text: str) -> str:
+    """One spelling for those that a database may take for the same id."""
+    text = text.strip().casefold()
+    if len(text) >= 32:
+        with suppress(ValueError):
+            text = UUID(text).hex
+    return text.lstrip("0") if text.isdecimal() else text
 
 
 def is_id(item: object) -> bool:

@@ -9,7 +9,7 @@ from kombu import serialization
 from kombu.utils import json as kombu_json
 from kombu.utils.encoding import str_to_bytes
 
-from ..values.text import quoted
+from ..values.text import encode, quoted
 
 
 class Serializer(Protocol):
@@ -89,14 +89,24 @@ _decode_tagged = json.JSONDecoder(object_hook=_untagged).raw_decode
 
 
 def _dump_json(value: Any) -> bytes:
+    # Large values are mostly pages and images, and JSON's escapes would only slow those down.
+    if type(value) is str:
+        return b"'" + encode(value)
+    if type(value) is bytes:
+        return b"b" + value
     text: str = _encode(_tagged(value))
     # A leading space asks for the slower decoder, which looks at every object.
-    return (" " + text if '{"__type__":' in text else text).encode("utf-8", "surrogatepass")
+    return encode(" " + text if '{"__type__":' in text else text)
 
 
 def _load_json(data: bytes) -> Any:
+    mark = data[:1]
+    if mark == b"b":
+        return data[1:]
+    if mark == b"'":
+        return str(memoryview(data)[1:], "utf-8", "surrogatepass")
     text = data.decode("utf-8", "surrogatepass")
-    value, end = _decode_tagged(text, 1) if text[0] == " " else _decode_plain(text)
+    value, end = _decode_tagged(text, 1) if mark == b" " else _decode_plain(text)
     if end != len(text):
         raise ValueError("there is more after the value")
     return value

@@ -38,7 +38,11 @@ class Cached(Generic[P, R]):
         self._store = store_finder(app)
         # A key function may read more than its arguments, such as the current tenant.
         self._remembers = not callable(key)
+        self._remembered: Callable[..., tuple[str, bytes]]
         self._remembered = functools.lru_cache(_REMEMBERED_KEYS)(self._locate)
+        self._may_have_twins = "<locals>" in source.name and not (
+            isinstance(key, str) or callable(key)
+        )
         self._options = source.options
         self.task = self._declare_task(app)
 
@@ -122,6 +126,12 @@ class Cached(Generic[P, R]):
         return self._name_of(self._parameters.bind(args, kwargs))
 
     def _locate(self, store: CacheStore, /, *args: Any, **kwargs: Any) -> tuple[str, bytes]:
+        subject = self._source.name
+        if self._may_have_twins and store.nested.setdefault(subject, self) is not self:
+            raise LockConfigError(
+                f"{subject}: two functions of this name would share their entries. "
+                "Give each its own name=."
+            )
         name = self._name_of(self._parameters.bind(args, kwargs))
         return name, store.entry_key(name)
 

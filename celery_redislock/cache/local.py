@@ -8,6 +8,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 from uuid import UUID
+from weakref import WeakSet
 
 from cachetools import LRUCache
 
@@ -15,7 +16,7 @@ from ..storage.link import Link
 from ..storage.subscription import subscribe
 from .entry import Entry
 
-MOST_BYTES = 64 * 2**20
+MOST_BYTES = 32 * 2**20
 _BYTES_PER_COPY = 512
 _SUBSCRIPTION_WAIT = 0.2
 _IDLE_EXIT = 10.0
@@ -25,6 +26,8 @@ _IMMUTABLE = frozenset(
 
 #: Makes a value that is the caller's own.
 Maker = Callable[[], Any]
+
+_tiers: "WeakSet[LocalTier]" = WeakSet()
 
 
 class LocalTier:
@@ -40,6 +43,7 @@ class LocalTier:
         self._needed_until = 0.0
         self._changes = 0
         self.ended = False
+        _tiers.add(self)
 
     def get(self, key: bytes) -> Maker | None:
         with self._mutex:
@@ -71,9 +75,18 @@ class LocalTier:
         """Keeps nothing whose change may have been announced already, or would not be heard."""
         copy = (expires, _maker(entry, loads), len(key) + len(entry.payload) + _BYTES_PER_COPY)
         with self._mutex:
-            if mark == self._changes and (in_outage or self._subscribed.is_set()):
+            if (
+                mark == self._changes
+                and not self.ended
+                and (in_outage or self._subscribed.is_set())
+            ):
                 self._copies[key] = copy
                 self._needed_until = max(self._needed_until, expires)
+
+    def clear(self) -> None:
+        with self._mutex:
+            self._changes += 1
+            self._copies.clear()
 
     def on_message(self, message: bytes) -> None:
         with self._mutex:
@@ -87,18 +100,41 @@ class LocalTier:
             (self._subscribed.set if active else self._subscribed.clear)()
 
     def keep_listening(self) -> bool:
-        self.ended = monotonic() > self._needed_until + _IDLE_EXIT
+        with self._mutex:
+            self.ended = monotonic() > self._needed_until + _IDLE_EXIT
         return not self.ended
+
+
+def clear_all() -> None:
+    """Empties every tier in this process, as a test does before the next one."""
+    for tier in list(_tiers):
+        tier.clear()
 
 
 def _maker(entry: Entry, loads: Callable[[bytes], Any]) -> Maker:
     value = entry.value
-    kind = type(value)
-    if kind in _IMMUTABLE:
+    if type(value) in _IMMUTABLE:
         return lambda: value
-    if kind in (dict, list):
-        members = [*value, *value.values()] if kind is dict else value
-        if _IMMUTABLE.issuperset(map(type, members)):
-            shallow_copy: Maker = value.copy().copy
-            return shallow_copy
-    return partial(loads, entry.payload)
+    try:
+        return _copier(value)
+    except (TypeError, RecursionError):
+        return partial(loads, entry.payload)
+
+
+def _copier(value: Any) -> Maker:
+    """Copies dicts and lists, and shares what is immutable. That is faster than decoding."""
+    if type(value) not in (dict, list):
+        raise TypeError("it has to be decoded")
+    members = value.items() if type(value) is dict else enumerate(value)
+    nested = [(place, _copier(item)) for place, item in members if type(item) not in _IMMUTABLE]
+    shallow_copy: Maker = value.copy().copy
+    if not nested:
+        return shallow_copy
+
+    def copy() -> Any:
+        container = shallow_copy()
+        for place, make in nested:
+            container[place] = make()
+        return container
+
+    return copy

@@ -46,6 +46,8 @@ class CacheStore:
         prefix = lock_store.layout.root.decode("utf-8", "surrogatepass")
         self.entry_key = Layout(prefix + "cache").lock_key
         self.filter_key = Layout(prefix + "bloom").lock_key
+        #: By name, the nested functions in use whose entries are told apart by that name alone.
+        self.nested: dict[str, object] = {}
         self._channel = lock_store.layout.root + b"cache"
         reset_now_and_after_fork(self)
 
@@ -124,16 +126,14 @@ def store_finder(bound_app: Any) -> Callable[[], CacheStore]:
             # A new thread has no current app, and Celery makes up an unconfigured one for it.
             if app.main == "default" and declared_under is not None:
                 app = declared_under
-        store: CacheStore
-        try:
-            store = app._redislock_cache
-        except AttributeError:
-            pass
-        else:
-            return store
-        if isinstance(app, Proxy):
-            app = app._get_current_object()
-        store = vars(app).setdefault("_redislock_cache", CacheStore(app))
-        return store
+        store: CacheStore | None = getattr(app, "_redislock_cache", None)
+        return _attach_store(app) if store is None else store
 
     return find
+
+
+def _attach_store(app: Any) -> CacheStore:
+    if isinstance(app, Proxy):
+        app = app._get_current_object()
+    store: CacheStore = vars(app).setdefault("_redislock_cache", CacheStore(app))
+    return store

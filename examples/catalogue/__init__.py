@@ -1,0 +1,1 @@
+"""A product catalogue on SQLite, read by a crowd with and without the cache."""

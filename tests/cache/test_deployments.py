@@ -1,0 +1,69 @@
+from contextlib import ExitStack
+
+import pytest
+
+from celery_redislock import BloomFilter, LockConfigError
+from testbed import Cluster, RedisServer, wait_until
+from tests.cache.support import ENTRY, Database, make_stale, wait_until_local
+
+
+@pytest.fixture(params=["memory", "quorum", pytest.param("cluster", marks=pytest.mark.slow)])
+def url(request):
+    with ExitStack() as stack:
+        if request.param == "memory":
+            yield "memory://"
+        elif request.param == "quorum":
+            yield [stack.enter_context(RedisServer()).url for _ in range(3)]
+        else:
+            yield stack.enter_context(Cluster()).url
+
+
+def test_the_cache_works_on(url, new_app, tiers, label, threads):
+    app, other = (new_app(url, redislock_prefix=label, task_always_eager=True) for _ in range(2))
+    database, ids = Database(), BloomFilter("ids", 1000, app=app)
+    row = database.cached(app, local_ttl=600, stale_ttl=600, bloom=ids)
+    writer = database.cached(other)
+    row_ids = [*range(10), "}", "{a}b", "{}"]
+    ids.add(row_ids[0])
+    ids.rebuild(row_ids[1:])
+    assert list(threads.map(row, row_ids * 2)) == ["old"] * 26
+    assert (row("absent"), writer(1), len(database.loads)) == (None, "old", 13)
+    for row_id in row_ids:
+        wait_until_local(row, tiers, row_id)
+        writer.put("given", row_id)
+        wait_until(lambda row_id=row_id: row(row_id) == "given")
+
+    brief = database.cached(app, key="brief:{row_id}", name="brief", ttl=0.05, stale_ttl=600)
+    assert brief(1) == "old"
+    database.value = "new"
+    wait_until(lambda: brief(1) == "new")
+
+
+def test_a_quorum_keeps_entries_on_its_first_server(new_app):
+    with RedisServer() as first, RedisServer() as second, RedisServer() as third:
+        servers, database = (first, second, third), Database()
+        row = database.cached(new_app([server.url for server in servers]))
+        row(1)
+        assert [server.client.exists(ENTRY) for server in servers] == [1, 0, 0]
+        third.stop()
+        assert (row(2), row(2), database.loads) == ("old", "old", [1, 2])
+        first.stop()
+        assert row(1) == "old"
+
+
+def test_entries_go_to_the_cache_url(new_app, redis_url, redis_client, own_redis):
+    app = new_app(redis_url, redislock_cache_url=own_redis.url, task_always_eager=True)
+    database = Database()
+    row = database.cached(app, stale_ttl=600, bloom=BloomFilter("ids", 10, app=app))
+    row(1)
+    make_stale(own_redis.client)
+    database.value = "new"
+    assert (row(1), row(1)) == ("old", "new")
+    assert sorted(own_redis.client.keys()) == [b"redislock:bloom:{ids}", ENTRY.encode()]
+    assert not redis_client.exists(ENTRY)
+
+
+def test_the_cache_url_is_one_redis(new_app, redis_url):
+    row = Database().cached(new_app(redis_url, redislock_cache_url=[redis_url] * 3))
+    with pytest.raises(LockConfigError, match="one Redis"):
+        row(1)
