@@ -1,5 +1,6 @@
 """The `redislock_*` settings of a Celery app."""
 
+from contextlib import suppress
 from typing import Any
 
 from ..storage.layout import DEFAULT_PREFIX
@@ -16,8 +17,17 @@ _KNOWN += [_START + name for name in _DEFAULTS]
 
 def setting(app: Any, name: str) -> Any:
     """None if it is not set, or is empty as an unset environment variable may leave it."""
-    value = app.conf.get(_START + name)
-    return None if isinstance(value, str) and not value.strip() else value
+    for spelling in _spellings(_START + name):
+        # Not get(): from Python 3.12 it misses whatever Celery has yet to load.
+        with suppress(KeyError):
+            value = app.conf[spelling]
+            return None if isinstance(value, str) and not value.strip() else value
+    return None
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    """Celery adds the app's namespace. The others are what Django and old-style settings use."""
+    return name, name.upper(), f"CELERY_{name.upper()}"
 
 
 def app_defaults(app: Any, subject: str) -> dict[str, Any]:
@@ -46,10 +56,15 @@ def redis_of(app: Any) -> tuple[Any, str]:
 
 
 def _refuse_unknown(app: Any, subject: str) -> None:
-    namespace = f"{app.namespace or ''}_".lower()
-    for name in app.conf:
-        plain = str(name).lower().removeprefix(namespace)
-        if plain.startswith(_START) and plain not in _KNOWN:
+    namespace = f"{app.namespace or 'celery'}_"
+    for name in map(str, app.conf):
+        plain = name.lower().removeprefix(namespace.lower()).removeprefix("celery_")
+        if plain in _KNOWN and name.removeprefix(namespace) in _spellings(plain):
+            continue
+        # Outside the namespace, Django's REDIS_LOCK_URL may be another package's.
+        is_celerys = not app.namespace or name.startswith(namespace) or name.islower()
+        misspelt = is_celerys and plain.replace("redis_lock_", _START) in _KNOWN
+        if plain.startswith(_START) or misspelt:
             raise LockConfigError(
                 f"{subject}: there is no setting {quoted(name)}.{did_you_mean(plain, _KNOWN)}"
             )

@@ -34,6 +34,9 @@ _OTHER_NAMES = {
     "on_duplicate": "on_locked",
     "once": "on_locked",
     "blocking_timeout": "max_wait",
+    "auto_renewal": "renew",
+    "deduplicate": "dedupe",
+    "kye": "key",
 }
 
 
@@ -79,7 +82,7 @@ class Declaration:
         kind = task if isinstance(task, type) else type(task)
         refuse_near_misses(task.name, _custom_attributes(kind))
         run = inspect.getattr_static(kind, "run")
-        bound = not isinstance(run, staticmethod)
+        bound = not isinstance(run, staticmethod | classmethod)
         declaration = cls(task.name, kind.run, bound, attribute_options(task))  # type: ignore[attr-defined]
         declaration.app = task._app
         return declaration
@@ -119,6 +122,11 @@ class Declaration:
     def _checked(self, options: TaskOptions) -> TaskOptions:
         check_combination(self.name, options)
         parks = POLICIES[options.on_locked].parks
+        if parks and str(self.app.conf.task_protocol) == "1":
+            raise LockConfigError(
+                f"{self.name}: on_locked={quoted(options.on_locked)} needs message headers, which "
+                'task_protocol=1 lacks. Set task_protocol=2, or use on_locked="retry".'
+            )
         if (parks or options.limit > 1) and uses_quorum(self.app):
             option = f"on_locked={quoted(options.on_locked)}" if parks else f"limit={options.limit}"
             raise LockConfigError(

@@ -1,5 +1,6 @@
 """`@singleton_task`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -24,6 +25,10 @@ class _OnAppTask(type):
 
 class _AppTask(metaclass=_OnAppTask):
     """The `base` that stands for the app's own task class."""
+
+
+def _is_task(function: Any) -> bool:
+    return isinstance(function, Proxy | Task)
 
 
 def _with_lock(base: type) -> type:
@@ -64,9 +69,9 @@ def singleton_task(*functions: Any, app: Any = None, base: Any = None, **options
     """`@shared_task` with a lock. With `app=`, the task belongs to that app alone."""
 
     def decorate(function: Any) -> Any:
-        if isinstance(function, Proxy | Task):
+        if _is_task(inner := inspect.unwrap(function, stop=_is_task)):
             raise LockConfigError(
-                f"{function.name}: @singleton_task is on a function that is already a task. It "
+                f"{inner.name}: @singleton_task is on a function that is already a task. It "
                 "takes the place of @app.task or @shared_task, so remove the other decorator."
             )
         if not callable(function):

@@ -48,12 +48,9 @@ class SingletonTask(Task):  # type: ignore[misc]
         return task
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # `autoretry_for` saves `run` as `_orig_run` and replaces it. The lock stays outermost, so
-        # that it is still held when the retry is sent.
-        is_locked = getattr(value, "locked_run", None) is value and value is not None
-        if name == "_orig_run" and is_locked:
-            value = value.__wrapped__
-        elif name == "run" and not is_locked:
+        # `autoretry_for` and tracing libraries wrap `run`. The lock stays outermost, so that it is
+        # still held when a retry is sent.
+        if name == "run" and getattr(value, "locked_run", None) is not value:
             value = _locking(self, value)
         super().__setattr__(name, value)
 
@@ -68,7 +65,8 @@ class SingletonTask(Task):  # type: ignore[misc]
         return app
 
     def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
-        _ = self._declaration.options
+        # A worker that cannot lock must not start, or it would fail every call that it takes.
+        _ = self._declaration.options, self._declaration.keeper
         request = symbol_by_name(self.Request)  # type: ignore[has-type]
         if not issubclass(request, SingletonRequest):
             self.Request = type("Request", (SingletonRequest, request), {})
@@ -124,7 +122,16 @@ class SingletonTask(Task):  # type: ignore[misc]
 def _locking(task: SingletonTask, body: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(body, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
+        if task.run is not run and _is_running(task, args, kwargs):
+            return body(*args, **kwargs)  # The wrapper's own lock has admitted this call.
         return run_locked(task, body, args, kwargs)
 
     run.locked_run = run  # type: ignore[attr-defined]
     return run
+
+
+def _is_running(task: SingletonTask, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    call = running_call.get()
+    return (
+        call is not None and call.task is task and (tuple(call.args), call.kwargs) == (args, kwargs)
+    )

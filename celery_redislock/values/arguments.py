@@ -4,6 +4,7 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from inspect import Parameter
 from typing import Any
 
@@ -67,16 +68,9 @@ class Parameters:
         except ValueError:  # Built-ins such as str have none.
             signature = inspect.signature(lambda *args: None)
         call = self._by_name(callback, signature) or self._in_order(callback, signature, option)
-        if not (models := self._models()):
+        if not self.models:
             return call
-        return lambda arguments: call(
-            arguments
-            | {
-                name: model.model_validate(arguments[name])
-                for name, model in models.items()
-                if isinstance(arguments[name], dict)
-            }
-        )
+        return lambda arguments: call(self.with_models(arguments))
 
     def _by_name(
         self, callback: Callable[..., Any], signature: inspect.Signature
@@ -85,12 +79,21 @@ class Parameters:
         if any(item.kind in (item.POSITIONAL_ONLY, item.VAR_POSITIONAL) for item in parameters):
             return None
         named = [item for item in parameters if item.kind is not item.VAR_KEYWORD]
-        wanted = [item.name for item in named if item.name in self._name_set]
-        if any(item.name not in wanted and item.default is item.empty for item in named):
+        unknown = [item for item in named if item.name not in self._name_set]
+        # Names that the function lacks stand for its arguments in order, if it takes any that way.
+        if self.names != [self.var_keyword] and (
+            any(item.default is item.empty for item in unknown)
+            or (self.names and named and len(unknown) == len(named))
+        ):
             return None
-        if len(named) == len(parameters):
-            return lambda arguments: callback(**{name: arguments[name] for name in wanted})
-        return lambda arguments: callback(**self.flattened(arguments))
+        if len(named) < len(parameters):
+            return lambda arguments: callback(**self.flattened(arguments))
+
+        def call(arguments: Arguments) -> Any:
+            known = arguments | self.flattened(arguments)
+            return callback(**{item.name: known[item.name] for item in named if item.name in known})
+
+        return call
 
     def _in_order(
         self, callback: Callable[..., Any], signature: inspect.Signature, option: str
@@ -117,10 +120,19 @@ class Parameters:
         extra: Arguments = flat.pop(self.var_keyword)
         return flat | extra
 
-    def _models(self) -> dict[str, Any]:
-        """Pydantic parameters: a publisher has the model and a worker its dict."""
+    def with_models(self, arguments: Arguments) -> Arguments:
+        """The arguments as the body gets them: a publisher has a model, and a worker its dict."""
+        return arguments | {
+            name: model.model_validate(arguments[name])
+            for name, model in self.models.items()
+            if isinstance(arguments[name], dict)
+        }
+
+    @cached_property
+    def models(self) -> dict[str, Any]:
+        """The parameters that are annotated with a pydantic model."""
         hints: dict[str, Any] = {}
-        with suppress(NameError, TypeError):
+        with suppress(AttributeError, NameError, SyntaxError, TypeError):
             hints = typing.get_type_hints(inspect.unwrap(self._function))
         return {
             name: kind

@@ -57,6 +57,8 @@ def _hashed(parameters: Parameters, only: Iterable[str] | None) -> KeyFunction:
 
     def build(arguments: Arguments) -> str:
         parts: list[bytes] = []
+        if parameters.models:
+            arguments = _with_model_fields(parameters, arguments)
         flat = parameters.flattened(arguments) if flatten else arguments
         for name in sorted(flat if chosen is None else chosen.intersection(flat)):
             value = flat[name]
@@ -71,6 +73,24 @@ def _hashed(parameters: Parameters, only: Iterable[str] | None) -> KeyFunction:
         return f"{subject}:{digest(*parts)}"
 
     return build
+
+
+def _with_valid_models(parameters: Parameters, arguments: Arguments) -> Arguments:
+    try:
+        return parameters.with_models(arguments)
+    except Exception:  # The task itself reports bad input, and its validators may need a context.
+        return arguments
+
+
+def _with_model_fields(parameters: Parameters, arguments: Arguments) -> Arguments:
+    """A model and any dict that spells it are one key, whatever order a set in it was sent in."""
+    valid = _with_valid_models(parameters, arguments)
+    return arguments | {
+        # What a default factory adds to a dict may differ each time.
+        name: value.model_dump(exclude_defaults=True, exclude_unset=value is not arguments[name])
+        for name, model in parameters.models.items()
+        if isinstance(value := valid[name], model) and value is not parameters.defaults.get(name)
+    }
 
 
 def _template(template: str, parameters: Parameters) -> KeyFunction:
@@ -88,6 +108,8 @@ def _template(template: str, parameters: Parameters) -> KeyFunction:
     ]
 
     def build(arguments: Arguments) -> str:
+        if parameters.models:
+            arguments = _with_valid_models(parameters, arguments)
         name = ""
         for text, fill in pieces:
             name += text + fill(arguments) if fill else text
@@ -117,8 +139,8 @@ def _field(
             if plain and type(value) in (str, int):
                 return str(value)
             for attribute, item in steps:
-                value = _step(as_sent(value), attribute, item)
-            value = _formatter.convert_field(_formattable(as_sent(value)), conversion)
+                value = _step(value, attribute, item)
+            value = _formatter.convert_field(_formattable(as_sent(value), conversion), conversion)
             return format(value, nested_spec(arguments) if nested_spec else spec)
         except Unstable as problem:
             raise _unstable(subject, field, problem) from None
@@ -132,6 +154,8 @@ def _field(
 
 
 def _step(value: Any, attribute: str, item: str) -> Any:
+    if not (attribute and hasattr(value, "model_dump")):
+        value = as_sent(value)
     if attribute:
         return value[attribute] if isinstance(value, Mapping) else getattr(value, attribute)
     # JSON turns a dict's integer keys into strings.
@@ -140,9 +164,11 @@ def _step(value: Any, attribute: str, item: str) -> Any:
     return value[item]
 
 
-def _formattable(value: Any) -> Any:
+def _formattable(value: Any, conversion: str | None) -> Any:
     """The value itself if it prints the same everywhere; a tuple and its list do not."""
     kind: Any = type(value)
+    if conversion in ("r", "a") and kind.__repr__ is object.__repr__:
+        raise Unstable(f"the repr of a {kind.__qualname__} is its address in memory")
     prints_itself = kind.__str__ is not object.__str__
     if prints_itself or value is None or isinstance(value, int | float):
         return value

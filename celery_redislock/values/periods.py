@@ -1,13 +1,19 @@
 """When a `once_per` job is due. All times are seconds on Redis's clock."""
 
-import copy
+import functools
+import itertools
 import json
 import math
+from calendar import monthrange
 from dataclasses import asdict, dataclass
-from datetime import datetime, tzinfo
+from datetime import date, datetime, timedelta, tzinfo
 from typing import Any, Protocol
 
 from .text import compact_json
+
+#: The share of a period that the calls behind a run are given to be skipped in.
+_BACKLOG = 0.01
+_LEAP_YEAR = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,71 +61,90 @@ class Every:
 
     seconds: float
 
-    # Two ticks that are each a tenth off can be a fifth too close.
-    EARLY = 0.25
-    LATE = 0.5
+    # How far a run may be from its due time. Two ticks that are each a tenth off differ by a fifth.
+    SLACK = 0.25
 
     def describe(self, zone: tzinfo) -> str:
         return f"every {self.seconds!r}"
 
     def after(self, started: float, ended: float, last: LastRun | None, zone: tzinfo) -> LastRun:
-        period = self.seconds
-        if last is None or started >= last.opens + period:
+        period, slack = self.seconds, self.SLACK * self.seconds
+        if last is None or started >= last.due + period - slack:
             served = started  # A period went by without a run: count afresh.
         else:
-            served = max(last.due, started - self.LATE * period)
-        due = served + period * (1 + math.floor((ended - started) / period))
-        return LastRun(started, ended, due, due - self.EARLY * period, self.describe(zone))
+            served = max(last.due, started - slack)
+        due = served + period * (1 + math.floor(_length(served, started, ended) / period))
+        opens = _opens(due, slack, ended, period)
+        return LastRun(started, ended, due, opens, self.describe(zone))
 
 
 class Cron:
-    """A crontab, read in the app's time zone as beat reads it."""
+    """A crontab, read in the app's time zone. Celery's own can only look forward from now."""
 
     # A tenth of skew, and a little for beat's own timer.
     EARLY = 0.11
 
     def __init__(self, schedule: Any) -> None:
-        self._schedule = schedule
-        fields = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
-        self._fields = " ".join(_spell(getattr(schedule, field)) for field in fields)
+        names = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
+        fields: list[set[int]] = [getattr(schedule, name) for name in names]
+        self._minutes, self._hours, self._days, self._months, self._weekdays = fields
+        longest_month = max((monthrange(_LEAP_YEAR, month)[1] for month in self._months), default=0)
+        if not all(fields) or min(self._days) > longest_month:
+            raise ValueError("No date has that day and month.")
+        self._spelling = " ".join(map(_spell, fields))
+        self._times_on = functools.lru_cache(4)(self._list_times)
 
     def describe(self, zone: tzinfo) -> str:
-        return f"crontab {self._fields} {zone}"
+        return f"crontab {self._spelling} {zone}"
 
     def after(self, started: float, ended: float, last: LastRun | None, zone: tzinfo) -> LastRun:
-        due = self._next(ended, zone)
-        opens = self._opens(due, zone)
-        if started >= opens:  # This run was the early one for that time.
-            due = self._next(due, zone)
-            opens = self._opens(due, zone)
+        served = self._nearest(started, zone)
+        if started < served - self.EARLY * self._gap(served, zone):
+            served = self._nearest(served, zone, step=-1)
+        due = self._nearest(served + _length(served, started, ended), zone)
+        gap = self._gap(due, zone)
+        opens = _opens(due, self.EARLY * gap, ended, gap)
         return LastRun(started, ended, due, opens, self.describe(zone))
 
-    def _opens(self, due: float, zone: tzinfo) -> float:
-        """Early by a share of the shorter gap on either side: 9:00 must not pass for 9:05."""
-        gap = self._next(due, zone) - due
-        if self._next(due - gap, zone) < due:
-            # A crontab only looks forward, so bisect for the time before.
-            clear, crossed = 0.0, gap
-            while crossed - clear > 1:
-                middle = (clear + crossed) / 2
-                if self._next(due - middle, zone) < due:
-                    crossed = middle
-                else:
-                    clear = middle
-            gap = clear
-        return due - self.EARLY * gap
+    def _gap(self, due: float, zone: tzinfo) -> float:
+        """The shorter gap on either side: a late 9:00 must not pass for an early 9:05."""
+        return min(self._nearest(due, zone) - due, due - self._nearest(due, zone, step=-1))
 
-    def _next(self, moment: float, zone: tzinfo) -> float:
-        """The first scheduled time after `moment`."""
-        minute = moment // 60 * 60
-        then = datetime.fromtimestamp(minute, zone)
-        schedule = copy.copy(self._schedule)
-        schedule.nowfun, schedule.tz = (lambda: then), zone
-        start, delta, _ = schedule.remaining_delta(then)
-        wall = (start + delta).replace(tzinfo=zone)
-        # The hour that the end of summer time repeats has two readings.
-        readings = (wall.replace(fold=fold).timestamp() for fold in (0, 1))
-        return float(next((time for time in readings if time > moment), minute + 60))
+    def _nearest(self, moment: float, zone: tzinfo, step: int = 1) -> float:
+        """The first scheduled time after `moment`, or with `step=-1` the last one before it."""
+        # From a day back: summer time can push a time over midnight.
+        day = datetime.fromtimestamp(moment, zone).date() - timedelta(step)
+        while True:
+            if (
+                day.month in self._months
+                and day.day in self._days
+                and day.isoweekday() % 7 in self._weekdays
+            ):
+                for time in self._times_on(day, zone)[::step]:
+                    if (time - moment) * step > 0:
+                        return time
+            day += timedelta(step)
+
+    def _list_times(self, day: date, zone: tzinfo) -> list[float]:
+        """As in cron, only a job for every hour runs twice in the hour that autumn repeats."""
+        times = set()
+        for hour, minute in itertools.product(self._hours, self._minutes):
+            wall = datetime(day.year, day.month, day.day, hour, minute, tzinfo=zone)
+            times.add(wall.timestamp())
+            if len(self._hours) == 24:
+                times.add(wall.replace(fold=1).timestamp())
+        return sorted(times)
+
+
+def _length(served: float, started: float, ended: float) -> float:
+    """How far a run reaches past its time. Starting late does not use up the next period."""
+    return max(0.0, ended - max(started, served))
+
+
+def _opens(due: float, early: float, ended: float, period: float) -> float:
+    """A call that starts right after a run was waiting behind it, unless it is just on time."""
+    drained = ended + _BACKLOG * period
+    return max(due - early, min(due, drained) if ended < due else drained)
 
 
 def _spell(values: set[int]) -> str:

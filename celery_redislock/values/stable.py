@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 from kombu.utils.json import JSONEncoder
@@ -49,6 +50,8 @@ def _pickled_form(value: Any) -> Any:
         return {"__set__": sorted(map(stable_json, value))}
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, PurePath):  # Its pickled state differs between Pythons.
+        return {"__path__": str(value)}
     if isinstance(value, type):
         return {"__class__": f"{value.__module__}.{value.__qualname__}"}
     if dataclasses.is_dataclass(value):

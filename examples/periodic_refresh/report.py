@@ -25,6 +25,7 @@ class RebuildCalls:
 def timeline(events: list[Event], task: str, calls: RebuildCalls) -> Iterator[str]:
     labels = {e.task_id: f"tick from {e.node}" for e in select(events, "sent", task=REFRESH)}
     labels[calls.repeated] = "second delay()"
+    unpublished = "tick" if task == REFRESH else "second delay()"  # Such a call has no id.
     labels[calls.long] = "long run"
     labels[calls.skipping] = 'on_locked="skip"'
     labels[calls.retrying] = 'on_locked="retry"'
@@ -37,8 +38,8 @@ def timeline(events: list[Event], task: str, calls: RebuildCalls) -> Iterator[st
         }[event.kind]
         if event.holder in labels:
             outcome += f" ({labels[event.holder]})"
-        label = labels.get(event.task_id, "tick")
-        yield f"{event.time - events[0].time:5.1f} s  {event.node}  {label:<17}  {outcome}"
+        label = labels.get(event.task_id, unpublished)
+        yield f"{event.time - events[0].time:5.1f} s  {event.node:<8}  {label:<17}  {outcome}"
 
 
 def claims(events: list[Event], calls: RebuildCalls) -> Iterator[tuple[bool, str]]:
