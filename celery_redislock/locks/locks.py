@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -27,6 +27,13 @@ R = TypeVar("R")
 
 _OPTION_NAMES = ("lease", "renew", "max_hold", "max_wait", "limit", "stripes")
 _NONE_GIVEN = (None,) * len(_OPTION_NAMES)
+_UNFINISHED = (
+    Generator,
+    AsyncIterator,
+    Awaitable,
+    AbstractContextManager,
+    AbstractAsyncContextManager,
+)
 
 
 class Locks:
@@ -116,8 +123,12 @@ class Locks:
         def decorate(function: Any = None, *extra: Any, **more: Any) -> Any:
             if extra or more or not callable(function):
                 raise LockConfigError("Write @locks.locked() with parentheses, or give it a key.")
+            if not hasattr(function, "__qualname__"):
+                raise LockConfigError(f"locked takes a function, not a {type(function).__name__}.")
             subject = f"{function.__module__}.{function.__qualname__}"
             refuse_deferred_body(subject, function)
+            # Another decorator may hide one, and either run it to its end or hand it on.
+            may_defer = _defers_its_body(inspect.unwrap(function))
             options = self._options(subject, given)
             parameters = Parameters(subject, function)
             name_of = compile_key(key, parameters)
@@ -125,7 +136,12 @@ class Locks:
             @functools.wraps(function)
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 with self._handle(name_of(parameters.bind(args, kwargs)), options):
-                    return function(*args, **kwargs)
+                    value = function(*args, **kwargs)
+                if inspect.iscoroutine(value):
+                    value.close()
+                elif not (may_defer and isinstance(value, _UNFINISHED)):
+                    return value
+                raise _deferred_body(subject)
 
             return wrapper
 
@@ -160,9 +176,17 @@ class Locks:
 
 def refuse_deferred_body(subject: str, function: Callable[..., Any]) -> None:
     """A coroutine's or generator's body runs after the call returns, and so after the release."""
+    if _defers_its_body(function):
+        raise _deferred_body(subject)
+
+
+def _defers_its_body(function: Callable[..., Any]) -> bool:
     kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-    if any(is_kind(function) for is_kind in kinds):
-        raise LockConfigError(
-            f"{subject}: a coroutine or generator function would run after the lock is released. "
-            "Take the lock inside it, with `with locks.lock(name):`."
-        )
+    return any(is_kind(function) for is_kind in kinds)
+
+
+def _deferred_body(subject: str) -> LockConfigError:
+    return LockConfigError(
+        f"{subject}: a coroutine or generator function would run after the lock is released. "
+        "Take the lock inside it, with `with locks.lock(name):`."
+    )

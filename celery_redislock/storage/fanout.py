@@ -25,6 +25,8 @@ _CHANNELS = 8
 #: Once a majority has answered, how long another server may be silent and still be waited for:
 #: when its answer cannot change the outcome, and when it can.
 _COURTESY, _PATIENCE = 0.005, 0.5
+#: A server that is still being connected to has not had the request at all.
+_DIAL_COURTESY = 0.1
 _REDIAL_PAUSE = 0.1
 _DIAL_POLL = 0.001
 #: Unanswered bytes beyond which a send might block.
@@ -132,8 +134,9 @@ class _Round:
             until = end
             if self.answered >= needed:
                 grace = _COURTESY if decided(self.replies) else _PATIENCE
-                awaited = (*self._reading.values(), *self._unsent)
-                until = min(end, max(lines[i].silent_since or now for i in awaited) + grace)
+                graces = [(index, grace) for index in self._reading.values()]
+                graces += [(index, max(grace, _DIAL_COURTESY)) for index in self._unsent]
+                until = min(end, max((lines[i].silent_since or now) + g for i, g in graces))
             elif self.answered + len(self._reading) + len(self._unsent) < needed:
                 break
             wait = max(until - now, 0)

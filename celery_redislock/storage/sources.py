@@ -83,7 +83,7 @@ def open_link(source: Any) -> Link:
         raise LockConfigError('Give sentinel.master_for("NAME"), not the Sentinel itself.')
     kind = type(source)
     raise LockConfigError(
-        f"A {kind.__module__}.{kind.__name__} is neither a Redis URL nor a blocking redis-py client."
+        f"A {kind.__module__}.{kind.__name__} is not a Redis URL or a blocking redis-py client."
     )
 
 

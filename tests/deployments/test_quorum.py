@@ -1,0 +1,187 @@
+"""A quorum of independent servers."""
+
+import threading
+import time
+
+import pytest
+
+from celery_redislock import LockConfigError, LockLost, Locks, LockUnavailable
+from testbed import FaultyProxy, RedisServer, wait_until
+from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
+
+KEY = "redislock:{a}"
+
+
+@pytest.fixture
+def servers(started):
+    return [started(RedisServer()) for _ in range(3)]
+
+
+@pytest.fixture
+def new_locks(servers, locks_at):
+    return lambda: locks_at([server.url for server in servers])
+
+
+def holding(servers):
+    return [server.client.exists(KEY) for server in servers]
+
+
+@pytest.mark.parametrize("fault", ["stop", "freeze"])
+def test_it_works_without_a_minority_and_refuses_without_a_majority(servers, new_locks, fault):
+    locks, rival = new_locks(), new_locks()
+    with locks.lock("a") as lock:
+        getattr(servers[0], fault)()
+        assert not is_free(rival, "a")
+        waiter = in_thread(take_turn, rival, "a")
+        wait_for_waiters(locks, "a", 1)
+    tokens = [lock.token, waiter.result(30), *(take_turn(locks, "a") for _ in range(300))]
+    assert tokens == sorted(set(tokens))
+    getattr(servers[1], fault)()
+    with pytest.raises(LockUnavailable, match=f"no majority.*{servers[1].port}"):
+        is_free(locks, "a")
+    wait_until(lambda: not servers[2].client.exists(KEY), 10)
+
+
+def test_a_partial_grant_is_undone(servers, new_locks):
+    for server in servers[:2]:
+        server.client.set(KEY, "another", px=60_000)
+    assert not is_free(new_locks(), "a")
+    wait_until(lambda: holding(servers) == [1, 1, 0], 10)
+
+
+def test_a_server_that_wakes_up_late_keeps_no_grant(servers, new_locks):
+    locks = new_locks()
+    take_turn(locks, "a")
+    servers[0].freeze()
+    take_turn(locks, "a")
+    servers[0].thaw()
+    take_turn(locks, "b")
+    wait_until(lambda: holding(servers) == [0, 0, 0], 10)
+
+
+def test_tokens_rise_when_the_server_with_the_fastest_clock_drops_out(servers, new_locks):
+    locks = new_locks()
+    servers[0].client.set("redislock:token", int((time.time() + 3600) * 1e6))
+    servers[2].stop()
+    first = take_turn(locks, "a")
+    assert first > (time.time() + 3000) * 1e6
+    servers[0].stop()
+    servers[2].start()
+    assert take_turn(locks, "a") > first
+
+
+def test_restarted_servers_are_used_again_at_once(servers, new_locks):
+    locks = new_locks()
+    first = take_turn(locks, "a")
+    for server in servers:
+        server.restart()
+    second = take_turn(locks, "a")
+    for server in servers:
+        server.client.script_flush()
+    assert first < second < take_turn(locks, "a")
+
+
+def test_a_holder_takes_the_servers_that_it_lacks(servers, new_locks):
+    with new_locks().lock("a", lease=3) as lock:
+        for server in servers[:2]:
+            wait_until(lambda: holding(servers) == [1, 1, 1], 10)
+            server.restart()
+        wait_until(lambda: holding(servers) == [1, 1, 1], 10)
+        lock.check()
+
+
+def test_a_holder_that_lost_the_majority_is_told(servers, new_locks):
+    lock = new_locks().lock("a", lease=2)
+    assert lock.acquire()
+    for server in servers[:2]:
+        server.client.set(KEY, "another", px=60_000)
+    wait_until(lambda: not lock.held)
+    with pytest.raises(LockLost, match="new holder"):
+        lock.release()
+
+
+def test_a_minority_cannot_renew(servers, new_locks):
+    lock = new_locks().lock("a", lease=1)
+    assert lock.acquire()
+    for server in servers[:2]:
+        server.stop()
+    wait_until(lambda: not lock.held, 10)
+    with pytest.raises(LockLost, match="could not be renewed"):
+        lock.release()
+
+
+def test_a_grant_that_took_longer_than_its_lease_is_not_trusted(servers, started, locks_at):
+    proxies = [started(FaultyProxy(server.port)) for server in servers]
+    locks = locks_at(
+        [server.url_for(port=p.port) for server, p in zip(servers, proxies, strict=True)]
+    )
+    take_turn(locks, "a")
+    for proxy in proxies:
+        proxy.delay = 0.3
+    with pytest.raises(LockUnavailable):
+        locks.lock("a", lease=0.2).acquire(blocking=False)
+
+
+def test_lost_replies_neither_lose_nor_leak_the_lock(servers, started, locks_at):
+    proxies = [started(FaultyProxy(server.port)) for server in servers]
+    locks = locks_at(
+        [server.url_for(port=p.port) for server, p in zip(servers, proxies, strict=True)]
+    )
+    take_turn(locks, "b")
+    for proxy in proxies:
+        proxy.drop_reply(to=KEY.encode())
+    with locks.lock("a"):
+        for proxy in proxies:
+            proxy.drop_reply(to=KEY.encode())
+    assert sum(proxy.dropped_replies for proxy in proxies) >= 4
+    assert holding(servers).count(1) <= 1
+
+
+def test_a_split_vote_is_tried_again(servers, new_locks, monkeypatch):
+    servers[0].client.set(KEY, "a" * 32 + " 1 1 {}")
+    servers[1].client.set(KEY, "b" * 32 + " 1 1 {}")
+    locks = new_locks()
+    vote = locks.keeper.store._vote
+
+    def vote_and_let_a_rival_withdraw(*args):
+        answer = vote(*args)
+        servers[0].client.delete(KEY)
+        monkeypatch.undo()
+        return answer
+
+    monkeypatch.setattr(locks.keeper.store, "_vote", vote_and_let_a_rival_withdraw)
+    assert is_free(locks, "a")
+
+
+def test_of_simultaneous_bids_exactly_one_wins(new_locks):
+    contenders, start = [new_locks() for _ in range(3)], threading.Barrier(3, timeout=60)
+
+    def bid(locks):
+        wins = []
+        for name in range(15):
+            start.wait()
+            lock = locks.lock(name)
+            wins.append(lock.acquire(blocking=False))
+            start.wait()
+            if wins[-1]:
+                lock.release()
+        return wins
+
+    results = [future.result(100) for future in [in_thread(bid, each) for each in contenders]]
+    assert [sum(wins) for wins in zip(*results, strict=True)] == [1] * 15
+
+
+@pytest.mark.slow
+def test_a_thousand_leases_are_renewed_beside_a_hung_server(servers, new_locks):
+    locks, rival = new_locks(), new_locks()
+    servers[0].freeze()
+    with locks.lock_all(range(1000), lease=5, max_wait=60):
+        assert not rival.lock(999).acquire(timeout=5.5)
+
+
+def test_what_a_quorum_cannot_make_safe_is_refused():
+    urls = [f"redis://127.0.0.1:{port}" for port in (1, 2, 3)]
+    with pytest.raises(LockConfigError, match="limit=2"):
+        Locks(" , ".join(urls)).lock("a", limit=2)
+    with pytest.raises(LockConfigError, match="min_replicas"):
+        Locks(urls, min_replicas=1)

@@ -1,0 +1,125 @@
+"""First come, first served, and woken by the release."""
+
+import subprocess
+import sys
+
+import pytest
+
+from testbed import wait_until
+from tests.locks.helpers import (
+    bid_and_die,
+    in_thread,
+    is_free,
+    snapshot,
+    take_turn,
+    wait_for_waiters,
+)
+
+
+def test_waiters_enter_in_the_order_of_arrival(locks, new_locks):
+    processes, waiters = [new_locks(), new_locks()], []
+    with locks.lock("a"):
+        for index in range(6):
+            waiters.append(in_thread(take_turn, processes[index % 2], "a"))
+            wait_for_waiters(locks, "a", index + 1)
+    latecomer = take_turn(locks, "a")
+    tokens = [waiter.result(60) for waiter in waiters] + [latecomer]
+    assert tokens == sorted(tokens)
+
+
+def test_a_waiter_that_gives_up_leaves_the_line(locks, rival):
+    with locks.lock("a"):
+        assert not rival.lock("a").acquire(timeout=0.05)
+    assert is_free(locks, "a")
+
+
+def test_a_dead_waiter_delays_the_rest_only_for_its_lease(locks, rival):
+    with locks.lock("a"):
+        assert bid_and_die(rival, "a", lease=1, wait=True).status == "held"
+        waiter = in_thread(take_turn, rival, "a")
+    assert waiter.result(30)
+
+
+def test_nobody_passes_a_waiter_that_is_slow_to_wake(locks, rival):
+    with locks.lock("a"):
+        bid_and_die(rival, "a", lease=15, wait=True)
+    assert not is_free(locks, "a")
+
+
+@pytest.mark.slow
+def test_a_live_waiter_keeps_its_place_behind_a_long_holder(locks, rival):
+    with locks.lock("a"):
+        patient = in_thread(lambda: take_turn(rival, "a", lease=2))
+        wait_for_waiters(locks, "a", 1)
+        later = in_thread(take_turn, rival, "a")
+        assert not rival.lock("a").acquire(timeout=2.3)
+    assert patient.result(30) < later.result(30)
+
+
+def test_a_waiter_is_woken_and_does_not_poll(locks, rival, monkeypatch):
+    store, bids = rival.keeper.store, []
+    acquire = store.acquire
+    monkeypatch.setattr(store, "acquire", lambda bid: bids.append(bid) or acquire(bid))
+    with locks.lock("a"):
+        waiter = in_thread(take_turn, rival, "a")
+        wait_for_waiters(locks, "a", 1)
+        assert not in_thread(lambda: locks.lock("a").acquire(timeout=0.5)).result(30)
+        before = len(bids)
+        assert not in_thread(lambda: locks.lock("a").acquire(timeout=0.5)).result(30)
+        assert len(bids) - before <= 2
+    # Left to itself, the waiter would ask again five seconds after its last bid.
+    assert waiter.result(3.5)
+
+
+CROWD = """
+import sys
+kind, url, prefix, count = sys.argv[1:]
+if kind == "gevent":
+    from gevent import monkey
+    monkey.patch_all()
+if kind == "eventlet":
+    import eventlet
+    eventlet.monkey_patch()
+import threading, time
+from celery_redislock import Locks
+
+locks, turns = Locks(url, prefix=prefix), []
+
+def take_turn():
+    with locks.lock("a", max_wait=100) as lock:
+        turns.append(lock.token)
+        time.sleep(0)
+        turns.append(lock.token)
+
+with locks.lock("renewed", lease=3):
+    waiters = [threading.Thread(target=take_turn) for _ in range(int(count))]
+    for waiter in waiters:
+        waiter.start()
+    for waiter in waiters:
+        waiter.join()
+    time.sleep(3 * (kind != "threads"))
+assert turns[::2] == turns[1::2] == sorted(set(turns))
+print(len(turns) // 2)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "count"), [("threads", 1000), ("gevent", 1000), ("eventlet", 50)])
+@pytest.mark.parametrize("deployment", ["server", "sentinel", "cluster", "quorum"], indirect=True)
+def test_a_crowd_of_waiters_shares_a_few_connections(deployment, locks, label, kind, count):
+    def connections():
+        return [s.client.info("clients")["connected_clients"] for s in deployment.servers]
+
+    command = [sys.executable, "-c", CROWD, kind, deployment.url, label, str(count)]
+    with locks.lock("a"):
+        before = connections()
+        crowd = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        try:
+            wait_until(
+                lambda: crowd.poll() is not None or snapshot(locks, "a").waiters == count, 60
+            )
+            assert max(now - then for now, then in zip(connections(), before, strict=True)) < 50
+        except BaseException:
+            crowd.kill()
+            raise
+    assert crowd.communicate(timeout=100)[0].strip() == str(count)
