@@ -12,7 +12,7 @@ from benchmarks.floor import Replay, record
 from benchmarks.harness import FLOOR, OURS, Bench, one_core
 from benchmarks.rows import Row, Target
 
-ROUNDS = 5
+ROUNDS, UNPINNED_ROUNDS = 5, 3
 TURN_SECONDS = 0.06
 
 
@@ -71,7 +71,7 @@ def call_cost(
         with one_core():
             pinned = bench.take_turns(turns, ROUNDS)
         turns.pop(FLOOR, None)
-        unpinned = bench.take_turns(turns, ROUNDS)
+        unpinned = bench.take_turns(turns, UNPINNED_ROUNDS)
     return Row(name, "s", pinned, unpinned, len(trips) / count, target=target)
 
 

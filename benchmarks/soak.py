@@ -23,7 +23,7 @@ HOT_KEYS = 5
 
 class Gauge(NamedTuple):
     unit: Unit
-    #: Growth that is noise. Over the runs after the warm-up, 2 MB is 13 bytes a run.
+    #: Growth that is noise. Over the runs after the warm-up, 2 MB is about 15 bytes a run.
     slack: float
 
 

@@ -19,7 +19,7 @@ from celery_redislock import cached
 
 DOGPILE = "dogpile.cache"
 TTL = 3600
-#: About 100 bytes as JSON.
+#: About the bytes of one record as JSON.
 RECORD_SIZE = 100
 PROCESSES = 4
 LOAD_SECONDS = 0.05
@@ -42,6 +42,7 @@ def cache(bench: Bench) -> Iterator[Row]:
 
     one_trip = Target(ratio=2, round_trips=1)
     yield call_cost(bench, "Cache hit, 100 B", sides(_hit), one_trip)
+    yield call_cost(bench, "Cache hit, 100 B, `stale_ttl`", sides(_hit, stale_ttl=TTL), one_trip)
     local = sides(_hit, local_ttl=TTL)
     yield call_cost(bench, "Local hit, 100 B, against a Redis hit", local, Target(ratio=10))
     yield call_cost(bench, "Cache miss, 100 B", sides(_miss))
@@ -49,6 +50,7 @@ def cache(bench: Bench) -> Iterator[Row]:
     large, huge = bench.size((10**6, 10**7), quick=(10**3, 10**4))
     label = bench.size("1 MB", quick="1 kB")
     yield call_cost(bench, f"Cache hit, {label}", sides(_hit, large))
+    yield call_cost(bench, f"Cache hit, {label}, pickle", sides(_hit, large, serializer="pickle"))
     local = sides(_hit, large, local_ttl=TTL)
     yield call_cost(bench, f"Local hit, {label}, against a Redis hit", local)
     yield call_cost(bench, f"Cache miss, {label}", sides(_miss, large))

@@ -1,5 +1,6 @@
 """One process that holds very many locks."""
 
+import resource
 import threading
 import time
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from benchmarks.rows import Row, Target, figures
 
 SHORT_LEASE = 3
 #: With a thread per lock, taking locks gets ever slower. What is not taken by then is not held.
-LONGEST_TAKING = 12
+LONGEST_TAKING = 8
 
 
 class Outcome(NamedTuple):
@@ -62,6 +63,9 @@ def _hold(
 ) -> Outcome:
     # A renewal thread that finds its lock gone raises. The count of keys reports that.
     threading.excepthook = lambda failure: None
+    # Those threads also need more sockets than a shell allows by default.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     new_lock, client = lock_makers(url, lease)[side], redis.Redis.from_url(url)
 
     def memory() -> tuple[int, int]:

@@ -31,7 +31,7 @@ def backlog(bench: Bench) -> Iterator[Row]:
         for side in (OURS, REDIS_LOCK):
             _drain(tasks, side, min(count, 8))
         sides = {side: partial(_drain, tasks, side, count) for side in (OURS, REDIS_LOCK)}
-        results = bench.take_turns(sides, rounds=3)
+        results = bench.take_turns(sides, rounds=2)
         results[RETRY_RECIPE] = [_drain(tasks, RETRY_RECIPE, count)]  # Too slow to repeat.
     waits = figures(results, lambda outcome: outcome.unrelated_wait)
     drains = {**figures(results, lambda outcome: outcome.drain), FLOOR: [count * BODY_SECONDS]}

@@ -23,7 +23,7 @@ _numbers = itertools.count()
 def prefork(bench: Bench) -> Iterator[Row]:
     with open_tasks(bench) as tasks, tasks.worker(args=NO_PREFETCH_LIMIT):
         variants = {variant: tasks.by_arguments[variant] for variant in (*POLICIES, ONCE_PER)}
-        pinned, unpinned = _measure(bench, tasks, count=250, rounds=5, variants=variants)
+        pinned, unpinned = _measure(bench, tasks, count=150, rounds=5, variants=variants)
         row = Row("Tasks, prefork", "/s", pinned, unpinned, against=PEERS)
         yield replace(row, against=PLUGINS, target=Target(ratio=1))
         added = _added(pinned), _added(unpinned)
@@ -45,7 +45,7 @@ def prefork(bench: Bench) -> Iterator[Row]:
 def pools(bench: Bench) -> Iterator[Row]:
     for pool in OTHER_POOLS:
         with open_tasks(bench) as tasks, tasks.worker(pool, NO_PREFETCH_LIMIT):
-            yield Row(f"Tasks, {pool}", "/s", *_measure(bench, tasks, count=200, rounds=3))
+            yield Row(f"Tasks, {pool}", "/s", *_measure(bench, tasks, count=120, rounds=3))
 
 
 def distant_locks(bench: Bench) -> Iterator[Row]:
