@@ -15,12 +15,6 @@ from tests.chaos.report import report
 from tests.chaos.run import run
 
 
-def _positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
-    return int(text)
-
-
 def _arguments():
     parser = argparse.ArgumentParser(
         "python -m tests.chaos",
@@ -29,15 +23,18 @@ def _arguments():
     )
     add = parser.add_argument
     add("--seed", type=int, default=1, help="fixes the calls and faults, not their timing")
-    add("--calls", type=_positive, default=10_000, help="how many calls to make")
+    add("--calls", type=int, default=10_000, help="how many calls to make")
     add("--faults", type=int, default=120, help="how many faults to spread over them")
-    add("--rate", type=_positive, default=60, help="calls per second")
+    add("--rate", type=int, default=60, help="calls per second")
     add("--long", type=float, default=0.015, help="the share of bodies that last 0.5 to 2 leases")
     add("--tasks", nargs="+", choices=KINDS, default=list(KINDS), metavar="TASK", help="to call")
     add("--kinds", nargs="+", choices=FAULTS, default=FAULTS, metavar="KIND", help="of fault")
     add("--keep", action="store_true", help="keep the history and logs of a run that passes too")
     add("--check", type=Path, metavar="EVENTS", help="only check a kept events.jsonl")
-    return parser.parse_args()
+    given = parser.parse_args()
+    if min(given.calls, given.rate) < 1 or given.faults < 0:
+        parser.error("--calls and --rate must be 1 or more, and --faults 0 or more")
+    return given
 
 
 def _judge(history):

@@ -207,6 +207,14 @@ def no_update_is_undone(history):
                 yield f"{after} ran call {after.number} after call {before.number} had run"
 
 
+def nothing_hangs_or_dies_by_itself(history):
+    for attempt in history.attempts.values():
+        if not attempt.ended and history.death(attempt.pid, attempt.taken) == math.inf:
+            yield f"{attempt} never ended, and was not killed"
+    for exited in history.events["exited"]:
+        yield f"{exited.node} exited"
+
+
 def nothing_is_left_behind(history):
     for leftover in history.events["left_behind"]:
         yield f"{leftover.key} is still in Redis"
@@ -262,6 +270,7 @@ CHECKS = (
     queued_calls_keep_their_order,
     no_update_is_lost,
     no_update_is_undone,
+    nothing_hangs_or_dies_by_itself,
     nothing_is_left_behind,
 )
 

@@ -71,6 +71,9 @@ def run(calls, faults, directory):
 
         for key in _drain(redis, history):
             record("left_behind", key=key)
+        for name, worker in workers.items():
+            if not worker.running:
+                record("exited", node=name)
         stopping.set()
         caretaker.result()
         for task_id in {call.id for call in history.events["called"]}:

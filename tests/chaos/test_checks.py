@@ -239,6 +239,11 @@ def test_an_older_update_must_not_run_after_a_newer_one(story):
     assert story.broken == {"no_update_is_undone"}
 
 
+def test_a_body_that_was_not_killed_must_end(story):
+    story.body(1, 1, None)
+    assert story.broken == {"nothing_hangs_or_dies_by_itself"}
+
+
 def test_a_leftover_is_a_violation(story):
     story.add("left_behind", key="redislock:{k}:parked")
     assert story.broken == {"nothing_is_left_behind"}
