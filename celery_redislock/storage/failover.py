@@ -25,6 +25,9 @@ class Finder(Protocol):
     def find(self, current: Server | None, failed: bool, timeout: float) -> Server:
         """The primary. `failed` says that `current` has not served a request."""
 
+    def known(self) -> Sequence[Server]:
+        """The servers that `find` has returned, or may."""
+
     def clone(self) -> "Finder": ...
 
     def close(self) -> None:
@@ -83,7 +86,11 @@ class FailoverLink:
         return self._primary(None)
 
     def clone(self) -> "FailoverLink":
-        return FailoverLink(self._finder.clone())
+        # It starts from our primary, so that a lock can be renewed while no Sentinel answers.
+        address = self._current and self._current.address
+        clone = FailoverLink(self._finder.clone())
+        clone._current = next((s for s in clone._finder.known() if s.address == address), None)
+        return clone
 
     def close(self) -> None:
         self._finder.close()
@@ -139,6 +146,9 @@ class FirstPrimary:
             except LockUnavailable as error:
                 problems.append(str(error))
         raise LockUnavailable("; ".join(problems))
+
+    def known(self) -> Sequence[Server]:
+        return self._servers
 
     def clone(self) -> "FirstPrimary":
         return FirstPrimary([server.clone() for server in self._servers])

@@ -37,6 +37,15 @@ _READ_SIZE = 65536
 class _Line:
     """A connection to one server, which is opened in the background."""
 
+    #: The scripts that were loaded over this connection.
+    scripts: set[Script]
+    #: The replies to the last request so far, and how many it has.
+    replies: list[Any]
+    wanted: int
+    #: Replies still to come that nobody waits for any more, and the bytes of their requests.
+    unwanted: int
+    backlog: int
+
     def __init__(self, server: Server) -> None:
         self.server = server
         self.wire: Wire | None = None
@@ -91,8 +100,8 @@ class _Line:
 
     def _forget(self) -> None:
         self._reader = hiredis.Reader()
-        self.scripts: set[Script] = set()
-        self.replies: list[Any] = []
+        self.scripts = set()
+        self.replies = []
         self.wanted = self.unwanted = self.backlog = 0
 
     def _dial(self) -> None:
@@ -153,7 +162,8 @@ class _Round:
                 line.hang_up()  # The connection may be dead while the server is not.
 
     def _pack(self, load: bool, again: bool) -> bytes:
-        script, packed = self._script, []
+        script = self._script
+        packed: list[bytes] = []
         mark = (RESEND_MARK,) if again and script.resend_mark else ()
         for keys, args in self._calls:
             head = (b"EVAL", script.source) if load and not packed else (b"EVALSHA", script.sha)

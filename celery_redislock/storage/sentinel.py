@@ -72,12 +72,17 @@ class Sentinels:
                 return doubted
         raise LockUnavailable(f"No primary found for {quoted(self._name)}: {'; '.join(problems)}")
 
+    def known(self) -> Sequence[Server]:
+        return list(self._primaries.values())
+
     def clone(self) -> "Sentinels":
         sentinels = [sentinel.clone() for sentinel in self._sentinels]
-        return Sentinels(self._name, sentinels, self._dial, self._min_others, self._forced_host)
+        clone = Sentinels(self._name, sentinels, self._dial, self._min_others, self._forced_host)
+        clone._primaries = {at: server.clone() for at, server in self._primaries.copy().items()}
+        return clone
 
     def close(self) -> None:
-        for server in (*self._sentinels, *self._primaries.values()):
+        for server in (*self._sentinels, *self.known()):
             server.close()
 
     def _ask(self, sentinel: Server, timeout: float) -> tuple[Server, bool]:

@@ -109,3 +109,16 @@ def test_a_holder_and_its_waiter_follow_a_failover(started, locks_at, crash):
         wait_until(lambda: heir.pexpiretime(key) > before, message="a renewal")
         assert not waiter.done()
     assert waiter.result(30) > lock.token
+
+
+@pytest.mark.slow
+def test_a_hung_primary_is_left_and_holds_up_no_other_shard(started, locks_at):
+    cluster, key = started(Cluster(replicas=1)), "redislock:{b}"
+    hung = cluster.master_of(key)
+    heir = next(n for n in cluster.nodes if n.replication.get("master_port") == hung.port)
+    locks, rival = locks_at(cluster.url, min_replicas=1), locks_at(cluster.url)
+    with locks.lock_all("abc", lease=10):
+        hung.freeze()
+        heir.cluster("FAILOVER", "TAKEOVER")
+        assert not rival.lock("a").acquire(timeout=10)
+        assert not is_free(rival, "b")
