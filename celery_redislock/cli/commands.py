@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -38,25 +38,21 @@ class _Command(click.Command):
             ctx.exit(os.EX_UNAVAILABLE if isinstance(error, LockUnavailable) else os.EX_CONFIG)
 
 
-class _Json(click.ParamType):
-    name = "json"
-
-    def __init__(self, kind: type, example: str) -> None:
-        self._kind, self._example = kind, example
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+def _arguments_option(flag: str, kind: type, example: str) -> Any:
+    def parse(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+        if text is None:
+            return None
         with suppress(ValueError):
-            if isinstance(parsed := json.loads(value), self._kind):
+            if isinstance(parsed := json.loads(text), kind):
                 return parsed
-        self.fail(f"give JSON such as '{self._example}'.", param, ctx)
+        raise click.BadParameter(f"give JSON such as '{example}'.")
+
+    about = f"With a task's name: the call's, such as '{example}'."
+    return click.option(flag, metavar="JSON", callback=parse, help=about)
 
 
-def _names_a_lock(command: Callable[..., None]) -> Callable[..., None]:
-    args = click.option("--args", type=_Json(list, '[7, "eu"]'), help="With a task's name.")
-    kwargs = click.option("--kwargs", type=_Json(dict, '{"id": 7}'), help="With a task's name.")
-    return click.argument("name")(args(kwargs(command)))
-
-
+_args_option = _arguments_option("--args", list, '[7, "eu"]')
+_kwargs_option = _arguments_option("--kwargs", dict, '{"id": 7}')
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -128,7 +124,9 @@ def _nothing_found(pattern: str) -> str:
 
 
 @click.command(cls=_Command)
-@_names_a_lock
+@click.argument("name")
+@_args_option
+@_kwargs_option
 @_json_option
 @click.pass_obj
 def show(context: Any, name: str, args: Any, kwargs: Any, as_json: bool) -> None:
@@ -141,7 +139,9 @@ def show(context: Any, name: str, args: Any, kwargs: Any, as_json: bool) -> None
 
 
 @click.command(cls=_Command)
-@_names_a_lock
+@click.argument("name")
+@_args_option
+@_kwargs_option
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 @click.option("--force", is_flag=True, help="Free the key at once, while the holder still runs.")
 @click.option(
@@ -165,6 +165,8 @@ def release(
     if not yes:
         forced = "Free it now, so that another may run beside the holder?"
         click.confirm(forced if force else "Stop the holder and free the lock?", abort=True)
+    if not force and any(holder.owner for holder in lock.holders):
+        click.echo("Waiting for the holder, which learns of this at its next renewal.")
     result = operations.release_lock(context.app, lock, force=force, timeout=timeout)
     click.echo(_OUTCOMES[result.outcome])
     if not result.done:

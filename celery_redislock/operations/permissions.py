@@ -55,7 +55,7 @@ def _denied(server: Server, commands: set[str], key: bytes) -> set[str]:
     Redis counts the arguments before it checks permission, so each number of them is tried. They
     are all the one scratch key, so nothing else can be touched.
     """
-    tries = [
+    tries: list[Command] = [
         (name, *[key] * count)
         for name in sorted(commands - {"SUBSCRIBE"})
         for count in range(_MOST_ARGUMENTS + 1)

@@ -1,0 +1,1 @@
+"""Singleton tasks under Flask. README.md has the commands."""

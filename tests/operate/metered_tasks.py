@@ -1,0 +1,32 @@
+"""Tasks on a worker that serves metrics, beside receivers that always fail."""
+
+import os
+
+from celery_redislock import cached, signals, singleton_task
+from celery_redislock.metrics import enable_metrics
+from tests.support import Journal, make_app
+
+app = make_app()
+journal = Journal()
+
+if "METRICS_PORT" in os.environ:
+    for name in signals.__all__:
+        getattr(signals, name).connect(lambda **_: 1 / 0, weak=False)
+    enable_metrics(port=os.environ["METRICS_PORT"])
+    enable_metrics()
+
+
+@singleton_task(app=app, name="gated", key="secret:{label}", lease=3, dedupe=False)
+def gated(label):
+    journal.record("started", label=label)
+    journal.wait_at_gate(label)
+
+
+@singleton_task(app=app, name="reading")
+def reading(number):
+    return square(3)
+
+
+@cached(app=app, ttl=600)
+def square(number):
+    return number * number

@@ -1,0 +1,163 @@
+"""`locks show` and `locks release`, against a real worker."""
+
+import json
+from datetime import timedelta
+
+import pytest
+
+from celery_redislock import LockLost, was_skipped
+from celery_redislock.operations import list_locks, release_lock, show_lock
+from testbed import wait_until
+from tests.operate.support import held_elsewhere, locks_command
+
+
+@pytest.fixture(scope="module")
+def setup(start_module_celery):
+    return start_module_celery("tests.operate.tasks")
+
+
+def running_with_two_parked(setup, label, **options):
+    first = setup.tasks.work.delay(label, 1, **options)
+    setup.journal.wait_for("started", label=label, step=1)
+    parked = [setup.tasks.work.delay(label, step) for step in (2, 3)]
+    wait_until(lambda: show_lock(setup.app, f"work:{label}").parked == 2)
+    for step in (2, 3):
+        setup.journal.open_gate(f"{label}-{step}")
+    return first, parked
+
+
+def test_show_names_the_holder_and_the_parked_calls(setup, label):
+    first, parked = running_with_two_parked(setup, label)
+    text = locks_command(setup.app, "show", f"work:{label}").output
+    shown = json.loads(locks_command(setup.app, "show", f"work:{label}", "--json").output)
+    row = locks_command(setup.app, "list", f"*{label}").output.splitlines()[1].split()
+    setup.journal.open_gate(f"{label}-1")
+
+    assert row[:4] == [f"work:{label}", "ops.work", first.id, setup.worker.hostname()]
+    assert row[-1] == "2"
+    assert [call["task_id"] for call in shown["next_calls"]] == [call.id for call in parked]
+    assert text.index(first.id) < text.index(parked[0].id) < text.index(parked[1].id)
+    assert parked[1].get(timeout=60) == 3
+
+
+def test_release_stops_the_holder_before_the_next_starts(setup, label):
+    first, parked = running_with_two_parked(setup, label)
+    result = locks_command(setup.app, "release", f"work:{label}", answer="y\n")
+
+    assert result.exit_code == 0 and first.id in result.output
+    assert [call.get(timeout=60) for call in parked] == [2, 3]
+    with pytest.raises(LockLost, match="an operator released it"):
+        first.get(timeout=60)
+    events = [(e.event, e.step) for e in setup.journal.events(label=label)]
+    assert events.index(("ended", 1)) < events.index(("started", 2))
+
+
+def test_force_frees_a_holder_that_does_not_stop_and_keeps_the_parked_calls(setup, label):
+    first, parked = running_with_two_parked(setup, label, deaf=True)
+    name = f"work:{label}"
+    pending = locks_command(setup.app, "release", name, "--yes", "--timeout", "0")
+    assert pending.exit_code == 1 and "still has the lock" in pending.output
+    assert "(stopping)" in locks_command(setup.app, "list", name).output
+
+    assert release_lock(setup.app, name, force=True).outcome == "forced"
+    assert [call.get(timeout=60) for call in parked] == [2, 3]
+    assert not setup.journal.events("ended", label=label, step=1)
+    setup.journal.open_gate(f"{label}-unwound")
+    with pytest.raises(LockLost):
+        first.get(timeout=60)
+
+
+def test_a_lock_with_only_parked_calls_is_listed(start_celery, label):
+    setup = start_celery("tests.operate.tasks", workers=0)
+    setup.redis.client.set(f"redislock:{{work:{label}}}", "theirs")
+    call = setup.tasks.work.delay(label, 1)
+    setup.redis.client.delete(f"redislock:{{work:{label}}}")
+
+    (lock,) = list_locks(setup.app)
+    assert (lock.holders, lock.parked, lock.next_calls[0].task_id) == ([], 1, call.id)
+    assert "ops.work" in locks_command(setup.app, "list").output
+
+
+def test_show_names_a_call_that_no_worker_has_taken(start_celery, label):
+    setup = start_celery("tests.operate.tasks", workers=0)
+    call = setup.tasks.hourly.delay(label)
+    assert f"Queued: {call.id}" in locks_command(setup.app, "show", f"hourly:{label}").output
+
+
+def test_show_tells_when_a_periodic_job_ran_and_is_due(setup, label):
+    by_task = ["show", "ops.hourly", "--args", json.dumps([label])]
+    assert "none on record" in locks_command(setup.app, *by_task).output
+    assert setup.tasks.hourly.delay(label).get(timeout=60) == label
+    assert was_skipped(setup.tasks.hourly.delay(label).get(timeout=60))
+
+    (job,) = show_lock(setup.app, f"hourly:{label}").jobs
+    assert job.task == "ops.hourly"
+    assert abs(job.next_due - job.last_started - timedelta(hours=1)) < timedelta(seconds=1)
+    output = locks_command(setup.app, *by_task).output
+    assert f"Next due: {job.next_due.isoformat(' ', 'seconds')}" in output
+
+
+def test_a_task_name_leads_to_a_hashed_and_striped_lock(setup, label):
+    setup.tasks.hashed.delay(label).get(timeout=60)
+    lock = show_lock(setup.app, "ops.hashed", kwargs={"label": label})
+    assert lock.name == setup.tasks.hashed.lock_status(label).name
+    assert [job.last_started is not None for job in lock.jobs] == [True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["ops.hourly"], 78, "missing a required argument: 'label'"),
+        (["ops.hourli", "--args", "[1]"], 78, 'Did you mean "ops.hourly"?'),
+        (["ops.hourly", "--args", "7"], 2, "give JSON such as"),
+        ([""], 78, "the name is empty"),
+    ],
+)
+def test_show_explains_wrong_input(setup, arguments, status, message):
+    result = locks_command(setup.app, "show", *arguments)
+    assert (result.exit_code, message in result.output) == (status, True), result.output
+
+
+@pytest.mark.parametrize("answer", ["n\n", "\n", ""])
+def test_release_does_nothing_without_a_yes(app, locks, answer):
+    with locks.lock("a"):
+        assert locks_command(app, "release", "a", "--force", answer=answer).exit_code == 1
+        assert [holder.stopping for holder in show_lock(locks, "a").holders] == [False]
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_holder_that_came_after_the_question_is_left_alone(locks, force):
+    with locks.lock("a"):
+        seen = show_lock(locks, "a")
+    with locks.lock("a"):
+        assert release_lock(locks, seen, force=force).outcome == "free"
+        assert [holder.stopping for holder in show_lock(locks, "a").holders] == [False]
+
+
+def test_every_holder_of_a_semaphore_is_stopped(locks):
+    lock = locks.lock("pool", limit=2, lease=4)
+    with held_elsewhere(lock, until_lost=True), held_elsewhere(lock, until_lost=True):
+        wait_until(lambda: len(show_lock(locks, "pool").holders) == 2)
+        release = release_lock(locks, "pool")
+        assert (release.outcome, len(release.holders)) == ("stopped", 2)
+        assert not show_lock(locks, "pool").in_use
+
+
+def test_a_holder_that_never_lets_go_is_reported(locks):
+    with held_elsewhere(locks.lock("a", lease=2)):
+        wait_until(lambda: show_lock(locks, "a").holders)
+        assert release_lock(locks, "a").outcome == "expired"
+
+
+def test_another_clients_key_needs_force(app, redis_client):
+    redis_client.set("redislock:{theirs}", "x")
+    refused = locks_command(app, "release", "theirs", "--yes")
+    assert refused.exit_code == 1 and "--force" in refused.output
+    assert redis_client.get("redislock:{theirs}") == b"x"
+    assert locks_command(app, "release", "theirs", "--yes", "--force").exit_code == 0
+    assert not redis_client.exists("redislock:{theirs}")
+
+
+def test_releasing_a_free_lock_asks_nothing(app):
+    result = locks_command(app, "release", "a")
+    assert (result.exit_code, result.output) == (0, 'The lock "a" is free.\n')
