@@ -113,6 +113,10 @@ def every_call_ends(history):
         result = results[call.id]
         if result.state not in states.READY_STATES and not why_lost(history, call):
             yield f"{call.kind}[{call.id}] on {call.key} is still {result.state}"
+    # A worker pops one message at a time, so each kill explains the loss of one.
+    tags = [{event.tag for event in history.events[name]} for name in ("sent", "received")]
+    if (vanished := len(tags[0] - tags[1])) > len(history.faults(["kill_worker"])):
+        yield f"{vanished} messages reached no worker, which is more than the kills explain"
     for failure in history.events["call_failed"]:
         yield f"call {failure.number} of {failure.kind} raised {failure.error}"
 

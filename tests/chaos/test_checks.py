@@ -176,6 +176,14 @@ def test_a_message_that_no_worker_saw_is_the_brokers_loss(story, ack):
     assert story.broken == {"every_call_ends"}
 
 
+def test_one_kill_does_not_explain_two_vanished_messages(story):
+    story.fault("kill_worker", 1, 2, 3)
+    for id in "xy":
+        story.call(id, "retry-late")
+        story.add("sent", 1.9, id=id, tag=id)
+    assert story.broken == {"every_call_ends"}
+
+
 @pytest.mark.parametrize(("stored", "broken"), [(3.5, set()), (2.1, {"every_call_ends"})])
 def test_retry_may_remain_only_if_it_was_stored_after_the_retry_ended(story, stored, broken):
     story.call("x", "retry-late", state="RETRY")
