@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..storage.layout import DEFAULT_PREFIX
-from ..storage.sources import backend_source, broker_source, is_quorum
+from ..storage.sources import backend_source, broker_source, is_quorum, with_app_options
 from ..values.errors import LockConfigError
 from ..values.options import TASK_PARSERS, parse
 from ..values.text import did_you_mean, quoted
@@ -41,7 +41,7 @@ def app_defaults(app: Any, subject: str) -> dict[str, Any]:
 def redis_of(app: Any) -> tuple[Any, str]:
     """Where the app's locks live, and their prefix."""
     _refuse_unknown(app, "Celery settings")
-    source = _configured_source(app)
+    source = with_app_options(_configured_source(app), app)
     key_prefix = (app.conf.broker_transport_options or {}).get("global_keyprefix", "")
     if source is None:
         found = broker_source(app) or backend_source(app)
