@@ -20,6 +20,8 @@ WARM_UP = 5
 BATCH = 1000
 HOT_KEYS = 5
 
+_COUNT_KEYS = "return {#redis.call('KEYS', '*:message:*'), redis.call('DBSIZE')}"
+
 
 class Gauge(NamedTuple):
     unit: Unit
@@ -33,7 +35,8 @@ GAUGES = {
     "Redis memory": Gauge("B", 2e6),
     "Threads": Gauge("", 5),
     "Connections": Gauge("", 5),
-    "Redis keys": Gauge("", 10),
+    "Message records": Gauge("", 10),
+    "Other keys": Gauge("", 10),
 }
 
 Sample = Mapping[str, float]
@@ -81,6 +84,7 @@ def _sample(bench: Bench, worker: Worker) -> Sample:
     client = bench.redis.client
     wait_until(lambda: not client.exists("unacked"), message="the worker to go idle")
     gc.collect()
+    records, keys = client.eval(_COUNT_KEYS, 0)
     caller = psutil.Process()
     workers = [psutil.Process(pid) for pid in (worker.pid, *worker.children)]
     return {
@@ -89,5 +93,6 @@ def _sample(bench: Bench, worker: Worker) -> Sample:
         "Redis memory": client.info("memory")["used_memory"],
         "Threads": sum(process.num_threads() for process in (caller, *workers)),
         "Connections": client.info("clients")["connected_clients"],
-        "Redis keys": client.dbsize(),
+        "Message records": records,
+        "Other keys": keys - records,
     }
