@@ -1,6 +1,6 @@
 """Runs users' code (log handlers, signal receivers) for the watchdog, which must never wait for it.
 
-Under gevent and eventlet the courier is a greenlet, so it is also the way from a native thread
+Under gevent and eventlet a courier is a greenlet, so it is also the way from a native thread
 into the hub.
 """
 

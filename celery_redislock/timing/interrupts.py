@@ -23,7 +23,7 @@ from ..process import (
     native,
     reset_now_and_after_fork,
 )
-from .courier import courier
+from .courier import Courier
 from .lease import Lease
 
 T = TypeVar("T")
@@ -69,6 +69,8 @@ class _MainThread:
 
 
 _main_thread = _MainThread()
+#: Not the common courier, which a slow log handler or signal receiver can hold up.
+_to_hub = Courier()
 
 
 class Interruptible:
@@ -89,10 +91,12 @@ class Interruptible:
         self._lease = lease
         self._thread = _thread_id()
         self._greenlet = current_greenlet()
-        if self._greenlet is None and "greenlet" in sys.modules and green_library():
-            self._greenlet = sys.modules["greenlet"].getcurrent()  # It too waits in the hub.
         if _main_thread.id is None:
             _main_thread.claim(self._thread)
+        if "greenlet" in sys.modules and green_library():
+            self._greenlet = sys.modules["greenlet"].getcurrent()  # The main one too can wait.
+            if self._thread == _main_thread.id:
+                _to_hub.start()
         self._mutex = _new_mutex()
         self._armed = self._throw_posted = False
         self._kind: type[LockInterrupt] | None = None
@@ -148,7 +152,7 @@ class Interruptible:
             if self._greenlet is not None and self._greenlet.gr_frame is not None:
                 if self._thread == _main_thread.id and green_library() and not self._throw_posted:
                     self._throw_posted = True
-                    courier.post(lambda: call_in_hub(self._throw))
+                    _to_hub.post(lambda: call_in_hub(self._throw))
             elif not _main_thread.signal(self._thread, self) and not self._unwinding:
                 _raise_in_thread(self._thread, self._kind)
 

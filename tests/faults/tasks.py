@@ -82,8 +82,9 @@ def fork_and_exit(label):
     os.waitpid(pid, 0)
 
 
-def nothing(label):
-    pass
+def call_exit(label):
+    wait(label)
+    raise SystemExit(3)
 
 
 def declare(name, **options):

@@ -6,8 +6,8 @@ import pytest
 
 from celery_redislock import LockUnavailable
 from testbed import wait_until
-from tests.faults.scene import SCHEDULING, TIMEOUT, Scene, key
 from tests.faults.leases import LEASE, LONG_LEASE
+from tests.faults.scene import SCHEDULING, TIMEOUT, Scene, key
 
 
 def test_on_lost_continue_only_reports(scene, label):

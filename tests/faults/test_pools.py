@@ -5,8 +5,8 @@ import time
 import pytest
 
 from testbed import RedisServer
-from tests.faults.scene import POOLS, SCHEDULING, TIMEOUT, key, scene_of
 from tests.faults.leases import LEASE, LONG_LEASE
+from tests.faults.scene import POOLS, SCHEDULING, TIMEOUT, key, scene_of
 
 
 @pytest.fixture(scope="module", params=POOLS)

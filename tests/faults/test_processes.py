@@ -9,8 +9,8 @@ import pytest
 from billiard.exceptions import SoftTimeLimitExceeded
 
 from testbed import wait_until
-from tests.faults.scene import TIMEOUT, key
 from tests.faults.leases import LEASE
+from tests.faults.scene import TIMEOUT, key
 from tests.support.processes import is_dead
 
 
@@ -37,7 +37,9 @@ def test_a_killed_child_frees_its_lock_and_no_other(scene, label):
     scene.finish(bystander, other)
 
 
-@pytest.mark.parametrize("manner", [["work_in_thread"], ["hold_gil", 30]], ids=lambda m: m[0])
+@pytest.mark.parametrize(
+    "manner", [["work_in_thread"], pytest.param(["hold_gil", 30], marks=pytest.mark.slow)], ids=str
+)
 def test_a_hard_time_limit_frees_the_lock_at_the_death(scene, label, manner):
     _, started = scene.start(scene.tasks.default, label, *manner, time_limit=2)
     assert_freed_by_death(scene, label, started.pid)
@@ -52,6 +54,13 @@ def test_a_terminated_child_keeps_its_lock_until_it_is_dead(scene, label):
     scene.journal.open_gate(f"{label}-cleanup")
     assert_freed_by_death(scene, label, started.pid)
     scene.finish(scene.tasks.default.delay(label), label)
+
+
+@pytest.mark.slow
+def test_a_body_that_exits_frees_its_lock_at_the_death(scene, label):
+    _, started = scene.start(scene.tasks.default, label, "call_exit")
+    scene.journal.open_gate(label)
+    assert_freed_by_death(scene, label, started.pid)
 
 
 @pytest.mark.slow
@@ -73,15 +82,16 @@ def test_a_forked_process_neither_holds_nor_releases_its_parents_locks(scene, la
     assert not scene.journal.events("lost")
 
 
-def test_a_soft_time_limit_inside_acquire_leaves_no_lock(scene, label):
-    scene.finish(scene.tasks.default.delay(f"{label}-warm"), f"{label}-warm")
-    scene.proxy.delay = 1.5
-    result = scene.tasks.brief.apply_async([label], task_id=label, soft_time_limit=0.5)
+@pytest.mark.slow
+def test_a_soft_time_limit_inside_acquire_gives_up_the_place_in_line(scene, label):
+    """tests/timing/test_landing.py tries every other point."""
+    scene.redis.set(key(label), "another")
+    result = scene.tasks.default.apply_async([label], lock={"on_locked": "wait"}, soft_time_limit=2)
+    wait_until(lambda: scene.redis.exists(f"{key(label)}:line"))
     with pytest.raises(SoftTimeLimitExceeded):
         result.get(timeout=TIMEOUT)
-    scene.proxy.heal()
+    assert not scene.redis.exists(f"{key(label)}:line")
     assert not scene.journal.events("started", label=label)
-    scene.wait_until_free(label, timeout=2 * LEASE)
 
 
 def test_a_soft_time_limit_inside_release_leaves_no_lock(scene, label):
@@ -181,3 +191,16 @@ def test_max_hold_frees_the_lock_of_a_body_that_cannot_be_interrupted(scene, lab
     scene.wait_until_free(label)
     assert time.time() < started.time + 2 * LEASE
     scene.fails_as_lost(result, label, "max_hold")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", ["gevent", "eventlet"])
+def test_a_terminated_greenlet_frees_its_lock(new_scene, label, pool):
+    """Under gevent Celery kills it twice, and the second lands inside the release."""
+    scene = new_scene(pool=pool)
+    result, _ = scene.start(scene.tasks.default, label)
+    # Under these pools, the worker listens for commands only some time after it is ready.
+    wait_until(lambda: scene.tasks.app.control.ping(timeout=0.5, limit=1))
+    result.revoke(terminate=True)
+    scene.journal.wait_for("unwound", label=label, by="GreenletExit")
+    scene.wait_until_free(label, timeout=1)

@@ -1,7 +1,9 @@
 """Interrupts of direct calls, on the main thread and on another."""
 
+import json
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -15,6 +17,7 @@ from celery_redislock.timing import interrupts
 from celery_redislock.timing.interrupts import Interruptible, LockInterrupt
 from celery_redislock.timing.lease import Lease
 from celery_redislock.values.options import LockOptions
+from testbed.resource import PROJECT_ROOT
 
 
 @pytest.fixture
@@ -236,7 +239,9 @@ def test_an_interrupt_that_races_the_bodys_end_never_lands_later(on_thread, freq
         runs = 0
         while runs < 300 or len(outcomes) < 2:
             runs += 1
-            lease = current[0] = Lease("a", (b"a", b""), LockOptions(), b"")
+            lease = Lease("a", (b"a", b""), LockOptions(), b"")
+            lease.begin(0)
+            current[0] = lease
             try:
                 outcomes.add(Interruptible(lease).run(body))
             except LockLost:
@@ -251,3 +256,11 @@ def test_an_interrupt_that_races_the_bodys_end_never_lands_later(on_thread, freq
         done.set()
         loser.join()
     assert outcomes == {"value", "lost"}
+
+
+@pytest.mark.parametrize("library", ["gevent", "eventlet"])
+def test_only_the_greenlets_that_lost_their_locks_are_interrupted(redis_url, library):
+    command = [sys.executable, "-m", "tests.timing.greenlets", library, redis_url]
+    output = subprocess.check_output(command, cwd=PROJECT_ROOT, timeout=90)
+    losers = ["sleeps", "yields", "works and waits", "main greenlet"]
+    assert json.loads(output) == {"bystander": "done"} | dict.fromkeys(losers, "LockLost")

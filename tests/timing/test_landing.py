@@ -142,7 +142,7 @@ def test_nothing_goes_on_renewing(app, redis_client, scenario):
             keeper.notes.erase(lease)
         redis_client.flushdb()
     assert point > 40
-    assert faults == []
+    assert not faults, "\n".join(faults)
 
 
 def test_a_ticker_whose_start_is_cut_short_runs_on_one_thread_the_next_time():
