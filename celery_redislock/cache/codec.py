@@ -112,4 +112,8 @@ def _load_json(data: bytes) -> Any:
     return value
 
 
+def is_plain_json(data: bytes) -> bool:
+    return data[:1] in (b"[", b"{")
+
+
 JSON = Codec("json", _dump_json, _load_json)

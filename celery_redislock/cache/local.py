@@ -1,7 +1,9 @@
 """The in-process tier: copies of entries, dropped when Redis says that they have changed."""
 
+import marshal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
@@ -14,10 +16,13 @@ from cachetools import LRUCache
 
 from ..storage.link import Link
 from ..storage.subscription import subscribe
+from .codec import JSON, is_plain_json
 from .entry import Entry
 
 MOST_BYTES = 32 * 2**20
 _BYTES_PER_COPY = 512
+#: In bytes. For a larger value, setting up `_copier` costs more than it saves.
+_LARGEST_COPIED = 16_384
 _SUBSCRIPTION_WAIT = 0.2
 _IDLE_EXIT = 10.0
 _IMMUTABLE = frozenset(
@@ -115,10 +120,12 @@ def _maker(entry: Entry, loads: Callable[[bytes], Any]) -> Maker:
     value = entry.value
     if type(value) in _IMMUTABLE:
         return lambda: value
-    try:
-        return _copier(value)
-    except (TypeError, RecursionError):
-        return partial(loads, entry.payload)
+    if len(entry.payload) <= _LARGEST_COPIED:
+        with suppress(TypeError, RecursionError):
+            return _copier(value)
+    elif loads is JSON.loads and is_plain_json(entry.payload):
+        return partial(marshal.loads, marshal.dumps(value))
+    return partial(loads, entry.payload)
 
 
 def _copier(value: Any) -> Maker:

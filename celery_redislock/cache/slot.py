@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+from ..locks.holds import holds_of, open_hold
 from ..locks.lock import Lock
+from ..process import current_caller
 from ..values.errors import LockLost, LockUnavailable
 from .bloom import BloomFilter, is_id
 from .entry import Entry, Format
@@ -192,10 +194,12 @@ class Slot:
 
     def _still_holds(self, lock: Lock) -> bool:
         """Redis is asked, because a holder hears of a loss only at its next renewal."""
-        locks = self.store.locks.keeper.store
-        return lock.held and any(
-            holder.token == lock.token for holder in locks.inspect(locks.keys(lock.name)).holders
-        )
+        keeper = self.store.locks.keeper
+        hold = open_hold(holds_of(current_caller()), keeper, lock.name)
+        if hold is None or not hold.lease.is_live():
+            return False
+        holders = keeper.store.inspect(hold.lease.keys).holders
+        return hold.lease.owner.decode() in [each.owner for each in holders if not each.stopped]
 
     def _admit(self) -> None:
         source = self.source

@@ -15,7 +15,7 @@ from ..process import logger, reset_now_and_after_fork
 from ..storage.layout import Layout
 from ..storage.link import Link
 from ..storage.scripts import Script
-from ..storage.sources import is_quorum, open_link
+from ..storage.sources import is_quorum, open_link, with_app_options
 from ..storage.wire import Command
 from ..values.errors import LockConfigError, LockUnavailable
 from .flights import Flights
@@ -42,7 +42,10 @@ class CacheStore:
         lock_store, source = self.locks.keeper.store, setting(app, "cache_url")
         if is_quorum(source):
             raise LockConfigError("redislock_cache_url takes one Redis, not a list of them.")
-        self.link: Link = lock_store.links[0] if source is None else open_link(source)
+        # Of a quorum, the first server alone holds the entries.
+        self.link: Link = (
+            lock_store.links[0] if source is None else open_link(with_app_options(source, app))
+        )
         prefix = lock_store.layout.root.decode("utf-8", "surrogatepass")
         self.entry_key = Layout(prefix + "cache").lock_key
         self.filter_key = Layout(prefix + "bloom").lock_key

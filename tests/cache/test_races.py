@@ -44,6 +44,18 @@ def test_a_load_that_lost_its_lock_is_not_stored(app, redis_client, threads):
     assert redis_client.keys("redislock:cache:*") == []
 
 
+def test_a_load_whose_lock_was_taken_over_does_not_replace_the_newer_value(
+    new_app, redis_url, redis_client, threads
+):
+    slow = Database()
+    load = slow.start_load(threads, slow.cached(new_app(redis_url)), 1)
+    assert redis_client.delete(LOCK)
+    row = Database("new").cached(new_app(redis_url))
+    assert row(1) == "new"
+    slow.resume()
+    assert (load.result(30), row(1)) == ("old", "new")
+
+
 def test_a_waiter_takes_a_value_that_is_put(new_app, redis_url, redis_client, threads):
     database = Database()
     row, other = (database.cached(new_app(redis_url)) for _ in range(2))

@@ -63,7 +63,9 @@ def test_a_miss_returns_what_a_hit_does(app, options):
     assert database.loads == [1]
 
 
-@pytest.mark.parametrize("value", [[1], {"a": [{"b": 1}]}, {"a": ([1],)}, [{1}]])
+@pytest.mark.parametrize(
+    "value", [[1], {"a": [{"b": 1}]}, {"a": ([1],)}, [{1}], [[1]] * 5000, [{1}] * 5000]
+)
 def test_changing_a_value_changes_nobody_elses(app, tiers, value):
     def wreck(item):
         for member in list(item.values() if isinstance(item, dict) else item):
