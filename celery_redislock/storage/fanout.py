@@ -132,14 +132,16 @@ class _Round:
     def run(
         self, asked: Collection[int], needed: int, decided: Callable[[Replies], bool], end: float
     ) -> None:
-        lines, now = self._lines, monotonic()
+        lines, now, resting = self._lines, monotonic(), []
         for index in asked:
             line = lines[index]
             if line.wire is not None:
                 self._send(index, now)
-            elif now >= line.redial_at or sum(each.wire is not None for each in lines) < needed:
+            elif now >= line.redial_at:
                 self._redial(index, now)
-        while self._reading or self._unsent:
+            else:
+                resting.append(index)
+        while self._reading or self._unsent or (resting and self.answered < needed):
             until = end
             if self.answered >= needed:
                 grace = _COURTESY if decided(self.replies) else _PATIENCE
@@ -147,7 +149,9 @@ class _Round:
                 graces += [(index, max(grace, _DIAL_COURTESY)) for index in self._unsent]
                 until = min(end, max((lines[i].silent_since or now) + g for i, g in graces))
             elif self.answered + len(self._reading) + len(self._unsent) < needed:
-                break
+                if not resting:
+                    break
+                self._redial(resting.pop(), now)
             wait = max(until - now, 0)
             ready = _readable(self._reading, min(wait, _DIAL_POLL) if self._unsent else wait)
             for fileno in ready:

@@ -9,7 +9,7 @@ from redis.credentials import CredentialProvider
 
 from celery_redislock import LockConfigError, Locks, LockUnavailable
 from testbed import RedisServer, wait_until
-from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
+from tests.locks.helpers import in_thread, snapshot, take_turn, wait_for_waiters
 
 ACL = (
     "user ann on >pw ~* &* +@all -@dangerous -@admin",
@@ -85,7 +85,8 @@ def test_unix_sockets(started, setting):
 )
 def test_tls(secure, setting, tls_setting):
     assert keys_while_held(secure.client, **{setting: secure.url})
-    plain, demand = f"redis://127.0.0.1:{secure.port}", {"ssl_cert_reqs": ssl.CERT_REQUIRED}
+    scheme = "redis" if setting == "broker_url" else "rediss"  # Celery 5.5's backend insists.
+    plain, demand = f"{scheme}://127.0.0.1:{secure.port}", {"ssl_cert_reqs": ssl.CERT_REQUIRED}
     trust = demand | {"ssl_ca_certs": str(secure.certificate)}
     assert keys_while_held(secure.client, **{setting: plain, tls_setting: trust})
     with pytest.raises(LockUnavailable, match="certificate verify failed"):
@@ -122,4 +123,4 @@ def test_a_failover_list_means_its_first_primary_in_every_process(started, join)
         assert second.client.exists("redislock:{a}")
     first.start()
     with locks_of(broker_url=urls).lock("a"):
-        wait_until(lambda: not is_free(locks, "a"), message="a return to the first server")
+        wait_until(lambda: snapshot(locks, "a").holders, message="a return to the first server")
