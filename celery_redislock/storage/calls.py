@@ -1,9 +1,10 @@
 """Claims made at publish, parked calls, and the sweep that looks after them."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..values.errors import LockUnavailable
-from ..values.text import compact_json
+from ..values.text import compact_json, encode
 from .layout import Layout
 from .link import Keys, Link
 from .records import Holder, Offer
@@ -17,6 +18,7 @@ DUE = Script("due")
 MOST_PARKED = 100_000
 LARGEST_PARKED = 8 * 1024 * 1024
 _DUE_BATCH = 500
+_TURN_MILLISECONDS = 1000
 
 
 class Duplicate(NamedTuple):
@@ -60,9 +62,12 @@ class Calls:
             Offer.parse_all(keys, offers),
         )
 
-    def due(self) -> list[Keys]:
+    def due(self, app_name: str) -> list[Keys]:
         """The locks that need a sweep now. A shard that does not answer waits for the next."""
-        shards = [self._layout.root + shard for shard in self._link.shards()]
+        names = self._link.shards()
+        if len(names) > 1 and not self._takes_turn(app_name):
+            return []
+        shards = [self._layout.root + name for name in names]
         replies = self._link.run_many(DUE, [((shard + b"due",), (_DUE_BATCH,)) for shard in shards])
         return [
             (key, shard)
@@ -70,6 +75,14 @@ class Calls:
             if not isinstance(keys, LockUnavailable)
             for key in keys
         ]
+
+    def _takes_turn(self, app_name: str) -> bool:
+        """Asking every slot of a cluster is costly, so an app's workers take turns."""
+        turn = self._layout.root + b"sweeper:" + encode(app_name)
+        with suppress(LockUnavailable):  # One node being down must not stop the others' sweep.
+            command = (b"SET", turn, b"", b"NX", b"PX", _TURN_MILLISECONDS)
+            return bool(self._link.command(turn, command))
+        return True
 
     def sweep(self, keys: Keys) -> tuple[list[Offer], list[Holder]]:
         """The calls to publish, and the dead runs whose result others wait for."""

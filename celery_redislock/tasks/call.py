@@ -106,10 +106,12 @@ class Call:
         flags = "p" if self.has_period else ""
         if delivery.unmarked:
             flags += "n"
-        if header.get("shareable") and delivery.is_protected:
+        if header.get("shareable") and delivery.is_protected and options.on_lost == "interrupt":
             flags += "w"  # It is a retry, and others may have shared an earlier attempt.
         if self.policy.parks and not delivery.inline:
             flags += "od" if self._needs_debounce() else "o"
+            if "sent" in header and not delivery.is_protected:
+                flags += "l"
         reference = CallRef(job, self.message, flags)
         details = compact_json(about).encode()
         self.lease = Lease(self.target.name, self.keys, options, details, reference, task, self.id)

@@ -71,8 +71,10 @@ def park_delivered(call: Call) -> Parked:
     with app.producer_or_acquire() as producer:
         delivery.resend(producer=DivertingProducer(producer, capture, declare=False))
     [envelope] = captured
+    # Its turn had come, and then its grant was lost or its worker died.
+    had_turn = call.options.on_locked == "queue" and bool(delivery.header.get("ticket"))
     try:
-        parked = park(call.task, call.target, envelope)
+        parked = park(call.task, call.target, envelope, front=had_turn)
     except LockUnavailable:
         delivery.header["copied"] = True  # It may have been parked with the reply lost.
         raise

@@ -38,7 +38,7 @@ class Sweeper:
     def sweep(self, producer: Any) -> bool:
         """Returns whether it handed anything on, in which case there may be more."""
         started = monotonic()
-        due = self._calls.due()
+        due = self._calls.due(str(self._app.main))
         spent = monotonic() - started
         self._pause = min(max(_PAUSE, spent * _PAUSE_PER_SECOND_SPENT), _LONGEST_PAUSE)
         return sum(self._look_after(keys, producer) for keys in due) > 0
@@ -79,9 +79,11 @@ class Sweeper:
         backend = task.backend if task else self._app.backend
         name = quoted(store.layout.name_of(keys[0]))
         message = f"{orphan} died while it held the lock {name}."
-        logger.error("%s", printable(message))
         stores = not (isinstance(backend, DisabledBackend) or (task and task.ignore_result))
-        if stores and backend.get_state(about["id"]) not in states.READY_STATES:
-            backend.mark_as_failure(about["id"], WorkerLostError(message))
+        # One that has its result did not die: only its release was lost.
+        if not stores or backend.get_state(about["id"]) not in states.READY_STATES:
+            logger.error("%s", printable(message))
+            if stores:
+                backend.mark_as_failure(about["id"], WorkerLostError(message))
         _, offers = store.settle(keys, about["job"], about["message"], "mourned")
         hand_off(self._app, self._keeper, offers, producer)

@@ -1,8 +1,10 @@
 """One test's view of a setup: its own lock name, and what happened to that lock."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
+from kombu import Producer
 
 from celery_redislock import Locks
 from celery_redislock.signals import lock_contended
@@ -59,6 +61,18 @@ class Scene:
         with self.lock(max_wait=TIMEOUT):
             lock_contended.disconnect(finish)
             yield
+
+    def intercept(self, signature):
+        """Makes a call. Returns its result, and a function that gives the broker its message."""
+        with mock.patch.object(Producer, "publish") as publish:
+            result = signature.delay()
+        args, options = publish.call_args_list[0]
+
+        def deliver():
+            with self.app.producer_or_acquire() as producer:
+                producer.publish(*args, **options)
+
+        return result, deliver
 
     def most_at_once(self):
         running = most = 0

@@ -100,6 +100,7 @@ undeduplicated = declare("undeduplicated", dedupe=False)
 debounced = declare("debounced", on_locked="latest", debounce=0.5)
 two_at_once = declare("two_at_once", on_locked="queue", limit=2)
 late_pair = declare("late_pair", on_locked="retry", limit=2, acks_late=True)
+unacknowledged = declare("unacknowledged", acks_late=True, acks_on_failure_or_timeout=False)
 impatient = declare("impatient", on_locked="queue", max_wait=0.3)
 tracked = {
     policy: declare(f"tracked.{policy}", on_locked=policy, track_started=True)
@@ -122,27 +123,24 @@ describe = singleton("describe", max_retries=0)(_describe)
 describe_in_line = singleton("describe_in_line", on_locked="queue")(_describe)
 
 
-@singleton("requeued_latest", on_locked="latest", acks_late=True)
-def requeued_latest(self, key, name, gate=False):
+def _requeued(self, key, name, gate=False):
+    is_first = not journal.events("started", key=key)
     work(self, key, name, gate)
-    if gate:
+    if is_first:
         raise Reject(requeue=True)
     return name
+
+
+requeued = {
+    policy: singleton(f"requeued.{policy}", on_locked=policy, acks_late=True)(_requeued)
+    for policy in ("auto", "queue", "latest")
+}
 
 
 @singleton("retrying_slowly")
 def retrying_slowly(self, key):
     work(self, key, f"try{self.request.retries}", gate=True)
     self.retry(countdown=0)
-
-
-@singleton("rejecting", acks_late=True)
-def rejecting(self, key):
-    is_first = not journal.events("started", key=key)
-    work(self, key, "run", False)
-    if is_first:
-        raise Reject(requeue=True)
-    return "again"
 
 
 @app.task(name="echo")

@@ -1,26 +1,16 @@
 """One message, one completed run, however often the broker delivers it."""
 
-from unittest import mock
-
 import pytest
 from celery import chain
-from kombu import Producer
 
 from testbed import wait_until
 from tests.messages.scene import LEASE, POLICIES, TASKS, TIMEOUT, Scene, get
 
 
 def send_repeatably(scene, signature):
-    """Publishes a call. Returns its result, and a function that publishes the very same bytes."""
-    with mock.patch.object(Producer, "publish", autospec=True, side_effect=Producer.publish) as spy:
-        result = signature.delay()
-    (_, body), options = spy.call_args_list[0]
-
-    def redeliver():
-        with scene.app.producer_or_acquire() as producer:
-            producer.publish(body, **options)
-
-    return result, redeliver
+    result, deliver = scene.intercept(signature)
+    deliver()
+    return result, deliver
 
 
 @pytest.mark.parametrize("task", [*(f"late.{policy}" for policy in POLICIES), "late_pair"])
@@ -60,7 +50,15 @@ def test_a_task_id_that_is_sent_again_on_purpose_runs(scene, by_name):
 
 
 def test_a_rejected_message_runs_again(scene):
-    assert get(scene.tasks.rejecting.delay(scene.key)) == "again"
+    assert get(scene.tasks.requeued["auto"].delay(scene.key, "run")) == "run"
+    assert scene.started() == ["run", "run"]
+
+
+def test_a_failure_that_is_not_acknowledged_may_be_delivered_again(scene):
+    _, redeliver = send_repeatably(scene, scene.tasks.unacknowledged.si(scene.key, "fails"))
+    scene.wait_for("ended")
+    redeliver()
+    scene.wait_for("ended", count=2)
 
 
 def test_a_finished_message_is_recorded_only_if_it_can_have_copies(scene):
@@ -121,4 +119,20 @@ def test_the_redis_brokers_own_redeliveries_run_once(start_celery, label, by_nam
     scene.wait_for("contended", outcome="drop_copy", id=slow.id)
     assert get(slow) == "holder"
     assert scene.started() == ["countdown", "holder"]
+    scene.assert_tidy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_name", [False, True])
+def test_rabbitmq_redelivers_a_dead_holders_message_and_it_runs(start_celery, label, by_name):
+    scene = Scene(start_celery(TASKS, broker="rabbitmq"), label)
+    first, args = scene.setup.worker, (label, "run", True)
+    task = scene.tasks.late["skip"]
+    result = scene.app.send_task(task.name, args) if by_name else task.delay(*args)
+    scene.wait_for("started")
+    scene.setup.add_worker()
+    first.kill()
+    scene.wait_for("started", count=2)
+    scene.finish("run")
+    assert get(result) == "run"
     scene.assert_tidy()

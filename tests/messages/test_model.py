@@ -31,10 +31,24 @@ class ShakyLink:
         return getattr(self._link, name)
 
     def run(self, script, keys, args, timeout=None):
+        reply = self._once(script, keys, args)
         if self._chance.random() < 0.15:
-            self._once(script, keys, args)
-            args = (*args, "again") if script.resend_mark else args
-        return self._once(script, keys, args)
+            once = self._contents()
+            reply = self._once(script, keys, (*args, "again") if script.resend_mark else args)
+            assert self._contents() == once, f"{script.name}.lua is not safe to run twice"
+        return reply
+
+    def _contents(self):
+        # A second run may move the time of the next sweep, which does no harm.
+        keys = self._client.keys("redislock:{*")
+        with self._client.pipeline() as pipeline:
+            for key in keys:
+                pipeline.hgetall(key) if key.endswith(b":tickets") else pipeline.dump(key)
+            contents = dict(zip(keys, pipeline.execute(), strict=True))
+        # Lua writes a ticket's fields in any order.
+        tickets = contents.get(LOCK + b":tickets", {})
+        tickets.update({message: json.loads(ticket) for message, ticket in tickets.items()})
+        return contents
 
     def run_many(self, script, calls, timeout=None):
         return [self.run(script, keys, args) for keys, args in calls]
@@ -62,18 +76,21 @@ class World:
         self.running, self.storing = [], []
         #: For each call, the id of the result that it was given.
         self.made = []
-        self.starts, self.ends = [], {}
+        self.starts, self.ends = [], set()
+        #: Under "queue", the calls that have not started, in the order in which they must.
+        self.line = []
         self.tokens = []
         self.dead_leases = 0
 
     def step(self):
         weights = {self.call: 5, self.deliver: 6, self.finish: 4, self.store_result: 4}
         weights |= {self.sweep: 2, self.lose: 1, self.repeat: 1, self.die: 1, self.pass_a_lease: 1}
+        weights[self.retry] = 2
         self.redis.hincrby("clock", "us", 1000)
         self.chance.choices(list(weights), list(weights.values()))[0]()
         assert len(self.running) + self.dead_leases <= self.limit
 
-    def call(self):
+    def call(self, front=False):
         number = len(self.made)
         message = given = f"m{number}"
         if self.kind == "claim":
@@ -83,7 +100,7 @@ class World:
                 self.broker.append((given, number))
         else:
             ticket = {"message": message, "id": message, "job": "job", "kind": self.kind}
-            ticket |= {"limit": self.limit, "lease": LEASE}
+            ticket |= {"limit": self.limit, "lease": LEASE, "front": front}
             if self.kind == "latest":
                 ticket["shareable"] = True
             parked = self.calls.park(self.keys, ticket, str(number).encode())
@@ -91,6 +108,11 @@ class World:
             given = parked.task_id
             self.publish(parked.offers, own=number)
         self.made.append(given)
+        self.line.insert(0 if front else len(self.line), given)
+
+    def retry(self):
+        if self.kind == "queue" and self.running:
+            self.call(front=True)
 
     def publish(self, offers, own=None):
         self.broker += [(offer.ticket["id"], int(offer.body or own)) for offer in offers]
@@ -123,8 +145,9 @@ class World:
         assert message not in busy, "two deliveries of one message at once"
         assert message not in self.ends, "a finished message ran again"
         if self.kind == "queue" and message not in self.starts:
-            waiting = [earlier for earlier in self.made if earlier not in self.starts]
-            assert waiting.index(message) < self.limit, "a call overtook those ahead of it"
+            ahead = self.line.index(message)
+            assert len(self.running) + ahead < self.limit, "a call took the turn of one ahead of it"
+            self.line.remove(message)
         if self.kind == "latest":
             shared_by = [number for number, given in enumerate(self.made) if given == message]
             assert body == shared_by[-1], "an update was lost"
@@ -154,11 +177,11 @@ class World:
     def store_result(self):
         if message := self.pick(self.storing):
             assert message not in self.ends, "a message got two final states"
-            self.ends[message] = True
+            self.ends.add(message)
             self.publish(self.store.settle(self.keys, "job", message, "done", DAY)[1])
 
     def sweep(self):
-        for keys in self.calls.due():
+        for keys in self.calls.due("app"):
             self.publish(self.calls.sweep(keys)[0])
 
     def lose(self):
@@ -197,7 +220,7 @@ class World:
             self.sweep()
             if self.kind == "claim":
                 self.revive()
-            if not self.broker and not self.running and set(self.made) <= set(self.ends):
+            if not self.broker and not self.running and set(self.made) <= self.ends:
                 return
             for _ in range(len(self.broker) + 1):
                 self.deliver()
@@ -205,10 +228,21 @@ class World:
                 self.store_result()
 
     def revive(self):
-        for given in sorted(set(self.made) - set(self.ends)):
+        for given in sorted(set(self.made) - self.ends):
             queued = self.calls.claim(self.keys, "job", "", given, LEASE, 5)
             if queued and queued.message:
                 self.broker.append((given, 0))
+
+
+def test_a_release_that_is_sent_again_ignores_calls_that_joined_too_late(redis_url, redis_client):
+    world = World(redis_url, redis_client, "join", limit=1, seed=0)
+    world.call()
+    world.deliver()
+    [run], closing = world.running, Closing(outcome=b"?")
+    world.store.release(run.bid, closing)
+    world.call()
+    released = world.store.release(run.bid, closing, again=True)
+    assert (released.was_held, released.wants_outcome) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +259,7 @@ def test_every_call_ends_once_and_leaves_nothing(redis_url, redis_client, kind, 
         for _ in range(STEPS):
             world.step()
         world.drain()
-        assert set(world.ends) == set(world.made)
+        assert world.ends == set(world.made)
         assert world.starts
         keys = redis_client.keys("redislock:*")
         assert [key for key in keys if redis_client.pttl(key) == -1] == []

@@ -13,6 +13,8 @@ from celery.exceptions import TimeoutError as ResultTimeout
 from kombu import Producer
 
 from celery_redislock import was_skipped
+from celery_redislock.storage.calls import SWEEP
+from celery_redislock.storage.store import RENEW
 from testbed import RedisServer, wait_until
 from tests.messages.scene import LEASE, TIMEOUT, get
 
@@ -34,11 +36,6 @@ def age_claim(scene):
     """As if the queued call had been published a lease ago."""
     [claim] = scene.keys(":queued:*")
     scene.redis.hincrby(claim, "published", -LEASE * 1000)
-
-
-def lose_message(scene, task):
-    with mock.patch.object(Producer, "publish"):
-        return task.delay(scene.key)
 
 
 def test_100_calls_from_several_processes_are_one_run(scene):
@@ -85,9 +82,9 @@ def test_a_duplicate_is_one_request_to_redis_and_none_to_the_broker(scene):
         task.delay(scene.key)
         scene.redis.echo("end")
         commands = list(iter(lambda: _next_from_a_client(monitor), "ECHO end"))
-    job_commands = [command for command in commands if scene.key in command]
-    # The holder's renewals name the lock too, but not the keys of its shard.
-    assert len([command for command in job_commands if command.split()[2] != "1"]) == 1
+    by_workers = (RENEW.sha.decode(), SWEEP.sha.decode())
+    about_the_lock = [command.split() for command in commands if scene.key in command]
+    assert len([command for command in about_the_lock if command[1] not in by_workers]) == 1
     assert not publish.called
 
 
@@ -195,7 +192,7 @@ def test_the_call_after_a_terminate_is_not_given_the_dying_run(scene):
 
 def test_a_call_one_lease_after_a_lost_message_runs_for_both(scene):
     task = scene.tasks.job["auto"]
-    lost = lose_message(scene, task)
+    lost, _ = scene.intercept(task.si(scene.key))
     age_claim(scene)
     later = task.delay(scene.key)
     assert (get(lost), get(later), scene.started()) == ("run", "run", ["run"])
@@ -204,7 +201,7 @@ def test_a_call_one_lease_after_a_lost_message_runs_for_both(scene):
 @pytest.mark.parametrize("polls", [False, True])
 def test_a_caller_that_shares_a_lost_message_revives_it(scene, polls):
     task = scene.tasks.job["auto"]
-    lost = lose_message(scene, task)
+    lost, _ = scene.intercept(task.si(scene.key))
     shared = task.delay(scene.key)
     with pytest.raises(ResultTimeout):
         shared.get(timeout=0.05)

@@ -13,7 +13,7 @@ from kombu.exceptions import ContentDisallowed
 
 from celery_redislock import LockConfigError, LockHeld
 from testbed import wait_until
-from tests.messages.scene import SLOTS, TIMEOUT, get
+from tests.messages.scene import SLOTS, TASKS, TIMEOUT, Scene, get
 
 
 def names(count):
@@ -42,6 +42,23 @@ def test_queue_keeps_the_head_of_the_line_for_a_retry(scene):
         scene.wait_for("started", name="try1").time
         > scene.wait_for("ended", name="try0").time + 0.29
     )
+
+
+def test_queue_gives_a_redelivered_call_its_place_back(scene):
+    task = scene.tasks.requeued["queue"]
+    first = scene.hold(task)
+    second = task.delay(scene.key, "second")
+    with scene.lock_after("holder"):
+        scene.held_back(first)
+    assert (get(first), get(second)) == ("holder", "second")
+    assert scene.started() == ["holder", "holder", "second"]
+
+
+def test_a_call_with_a_connection_of_its_own_is_parked_at_publish(scene):
+    with scene.lock(), scene.app.connection_for_write() as connection:
+        result = scene.tasks.job["queue"].apply_async([scene.key], connection=connection)
+        assert scene.wait_for("contended", id=result.id).pid == os.getpid()
+    assert get(result) == "run"
 
 
 def test_queue_goes_on_after_a_failure(scene):
@@ -189,7 +206,7 @@ def test_latest_goes_by_the_time_of_publishing(scene):
 
 
 def test_latest_does_not_let_a_redelivered_run_undo_a_newer_call(scene):
-    task = scene.tasks.requeued_latest
+    task = scene.tasks.requeued["latest"]
     with scene.lock():
         older = task.delay(scene.key, "holder", True)
     scene.wait_for("started")
@@ -197,6 +214,15 @@ def test_latest_does_not_let_a_redelivered_run_undo_a_newer_call(scene):
     with scene.lock_after("holder"):
         assert get(older)["reason"] == "superseded"
     assert get(newer) == "newer"
+
+
+def test_latest_does_not_run_an_older_call_after_a_newer_one(scene):
+    task = scene.tasks.job["latest"]
+    older, deliver = scene.intercept(task.si(scene.key, "older").set(countdown=0.01))
+    assert get(task.delay(scene.key, "newer")) == "newer"
+    deliver()
+    assert get(older)["reason"] == "superseded"
+    assert scene.started() == ["newer"]
 
 
 def test_latest_loses_no_update_and_is_not_starved(scene):
@@ -294,3 +320,31 @@ def test_a_format_that_workers_refuse_fails_and_blocks_nobody(new_scene):
             get(result)
     assert scene.started() == ["json"]
     scene.assert_tidy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", ["threads", "gevent", "eventlet"])
+def test_calls_are_parked_and_handed_on_in_other_pools(start_celery, label, pool):
+    scene = Scene(start_celery(TASKS, pool=pool), label)
+    with scene.lock():
+        results = [scene.tasks.job["queue"].delay(label, name) for name in names(5)]
+        results.append(scene.app.send_task("job.queue", [label, "n5"]))
+        scene.held_back(results[-1])
+    assert [get(result) for result in results] == scene.started() == names(6)
+    scene.assert_tidy()
+
+
+@pytest.mark.slow
+def test_every_policy_works_without_a_result_backend(start_celery, label):
+    scene = Scene(start_celery(TASKS, config={"result_backend": None}), label)
+    job = scene.tasks.job
+    scene.hold(job["join"])
+    assert job["join"].delay(label).deduplicated
+    scene.held_back(chain(job["join"].si(label), scene.tasks.echo.s(label)).delay().parent)
+    for policy in ("skip", "retry", "queue", "latest"):
+        scene.held_back(job[policy].delay(label, policy))
+    scene.finish()
+    assert scene.wait_for("echoed").value == "holder"
+    scene.wait_for("ended", count=4)
+    scene.assert_tidy()
+    assert sorted(scene.started()) == ["holder", "latest", "queue", "retry"]

@@ -28,7 +28,10 @@ end
 --#include _calls
 
 local outcome = ARGV[10]
-if outcome == '?' and redis.call('EXISTS', joiners_key(job)) == 1 then return 'joiners' end
+-- Only the holder is asked: a request that is sent again may meet calls that joined too late.
+if outcome == '?' and redis.call('EXISTS', joiners_key(job)) == 1 and find_holder(holders(), owner) then
+  return 'joiners'
+end
 
 local freed, held = release(owner, tonumber(ARGV[2]), ARGV[3])
 local was_held = freed or ARGV[11]

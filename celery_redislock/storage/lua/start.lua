@@ -3,6 +3,7 @@
 -- ARGV  1-7 as in acquire.lua   8 job   9 message
 --       10 flags: p read the period; o go behind parked calls; d debounce first;
 --                 n never delivered before; w others may wait for its result
+--                 l it gives way to a newer call that has started
 -- Returns the token, or {status, number, holders, now, period, copied, body, outcome, offers}.
 --   granted   number is the token
 --   held      number is when to ask again
@@ -20,7 +21,7 @@ local period = flags:find('p') and redis.call('GET', key .. ':period:' .. job) o
 -- An untouched mutex, and a message that nobody shares, need none of what follows.
 if ARGV[3] == '1' and redis.call('EXISTS', key, key .. ':line', key .. ':tickets', key .. ':message:' .. message) == 0 then
   local claim = redis.call('HMGET', key .. ':queued:' .. job, 'message', 'shared')
-  if not claim[2] and not flags:find('w') then
+  if not claim[2] and not flags:find('[wl]') then
     local token, record = new_record(owner, ARGV[4])
     redis.call('SET', key, record, 'PX', ARGV[2])
     if claim[1] == message then redis.call('DEL', key .. ':queued:' .. job) end
@@ -35,6 +36,11 @@ end
 local ttl, limit = tonumber(ARGV[2]), tonumber(ARGV[3])
 local held, held_limit = holders()
 local ticket = load_ticket(message)
+
+-- Under "latest": when the newest call that has started was made, and its message.
+local newest_key = lock .. ':newest:' .. job
+local sent = flags:find('l') and (ticket and ticket.sent or cjson.decode(ARGV[4]).sent)
+local newest = sent and redis.call('HMGET', newest_key, 'sent', 'message')
 
 local function reply(status, number, outcome, offers)
   local record = redis.call('HMGET', message_key(message), 'copied', 'body')
@@ -59,6 +65,8 @@ if not find_holder(held, owner) then
 
   if ticket and ticket.outcome then
     return reply('resolved', 0, redis.call('HGET', outcomes, ticket.outcome) or ticket.outcome)
+  elseif sent and newest[2] ~= message and sent < tonumber(newest[1] or 0) then
+    return reply('resolved', 0, 'superseded')
   elseif ticket then
     local early = (ticket.not_before or 0) > now()
     if early or #held + redis.call('ZRANK', parked, message) >= limit then return back_to_parked() end
@@ -73,6 +81,12 @@ local token, status, number = acquire(held, held_limit,
 if not token then
   if ticket and status == 'held' then return back_to_parked() end
   return reply(status, number)
+end
+
+if sent and newest[2] ~= message then
+  -- A publisher that could not ask Redis used its own clock, which may be ahead.
+  redis.call('HSET', newest_key, 'sent', math.min(sent, now_micros() / 1000), 'message', message)
+  redis.call('PEXPIRE', newest_key, DAY)
 end
 
 local is_shared = consume(job, message) or flags:find('w')
