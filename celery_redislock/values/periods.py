@@ -130,9 +130,11 @@ class Cron:
         times = set()
         for hour, minute in itertools.product(self._hours, self._minutes):
             wall = datetime(day.year, day.month, day.day, hour, minute, tzinfo=zone)
-            times.add(wall.timestamp())
-            if len(self._hours) == 24:
-                times.add(wall.replace(fold=1).timestamp())
+            first, second = wall.timestamp(), wall.replace(fold=1).timestamp()
+            if first > second:  # Spring skips this time, and a beat may send it at the jump.
+                times.add(wall.replace(minute=0).timestamp())
+            else:
+                times.update((first, second) if len(self._hours) == 24 else (first,))
         return sorted(times)
 
 

@@ -273,7 +273,8 @@ def test_skips_and_deferrals_show_at_a_workers_default_log_level(start_celery, l
     worker = setup.add_worker(args=["--loglevel=WARNING"], concurrency=1, wait=False)
     setup.redis.client.set(f"redislock:{{{label}}}", "taken", px=600_000)
     skipped = setup.tasks.short_lease.delay(label)
-    skipped.get(timeout=60)
+    worker.assert_log_exists("[queues]")  # At this level it does not say that it is ready.
+    skipped.get(timeout=30)
     deferred = setup.tasks.retrying.delay(label)
     setup.journal.wait_for("contended", id=deferred.id)
     [line] = log_lines([worker], skipped.id)

@@ -208,6 +208,24 @@ def test_a_daily_job_runs_once_a_day_across_summer_time(zone, eve, hour):
         assert len(runs(Cron(crontab(30, hour)), ticks, zone=zone)) == 4
 
 
+@summer_time
+@pytest.mark.parametrize(
+    "fields", [(0, "*"), (30, "*"), (30, "*/3"), (30, "1,2,3"), (30, 2), (0, 9)], ids=str
+)
+def test_no_tick_of_celerys_own_beat_is_lost_across_summer_time(zone, eve, fields):
+    app = Celery(set_as_current=False)
+    app.conf.timezone = zone.key
+    now = sent = eve.replace(minute=45, tzinfo=zone)
+    schedule, ticks = crontab(*fields, nowfun=lambda: now, app=app), []
+    for _ in range(3 * 24 * 4):
+        now = datetime.fromtimestamp(now.timestamp() + 900, zone)
+        if schedule.is_due(sent).is_due:
+            sent = now
+            ticks.append(now.timestamp())
+    assert len(ticks) >= 3
+    assert runs(Cron(schedule), ticks, zone=zone) == ticks
+
+
 def test_a_leap_day_is_found():
     last = Cron(crontab(0, 0, day_of_month=29, month_of_year=2)).after(START, START, None, BERLIN)
     assert last.due <= datetime(2036, 2, 29, tzinfo=BERLIN).timestamp()
