@@ -24,8 +24,9 @@ from .parking import hand_off, milliseconds
 from .skips import was_skipped
 
 _DAY = 86400.0
-#: A parked call is published at least once, so even one with no known copy leaves a record.
-_TICKET_RECORD_TTL = 600_000
+#: A parked call with no known copy still leaves a record, for as long as a publisher whose reply
+#: was lost may need to tell Redis that it has sent one.
+_TICKET_RECORD_TTL = 30_000
 
 
 def run_locked(
