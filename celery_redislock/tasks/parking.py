@@ -33,7 +33,7 @@ def park(
     timeout: float | None = None,
 ) -> Parked:
     """`new` says that the call is being made now, and has not been through the broker."""
-    store, header = task._declaration.keeper.store, envelope.headers[CALL_HEADER]
+    keeper, header = task._declaration.keeper, envelope.headers[CALL_HEADER]
     options = task._declaration.options_for(envelope.headers.get(LOCK_HEADER))
     header.update(lock=target.name, job=target.job)
     body = envelope.dumps()
@@ -65,7 +65,14 @@ def park(
         "shareable": (new and kind == "latest" and header.get("shareable")) or None,
     }
     ticket = {name: value for name, value in ticket.items() if value is not None}
-    parked: Parked = store.calls.park(store.keys(target.name), ticket, body, timeout)
+    keys = keeper.store.keys(target.name)
+    try:
+        parked: Parked = keeper.store.calls.park(keys, ticket, body, timeout)
+    except LockUnavailable:
+        # It may be parked with the reply lost, and its caller will now publish it as well.
+        header["copied"] = True
+        _settle_later(keeper, keys, target.job, header["message"], "copied")
+        raise
     if parked.status == "full":
         raise LockHeld(
             f"{task.name}: the lock {quoted(target.name)} already has {MOST_PARKED:,} calls "
@@ -117,13 +124,19 @@ def settle(
     try:
         status, offers = keeper.store.settle(keys, job, message, action, ttl, b"", _SETTLE_TIMEOUT)
     except LockUnavailable:
-        keeper.watchdog.repeat(
-            lambda store, timeout: store.settle(keys, job, message, action, ttl, b"", timeout),
-            _KEEP_TRYING,
-        )
+        _settle_later(keeper, keys, job, message, action, ttl)
         return "unknown"
     hand_off(app, keeper, offers)
     return status
+
+
+def _settle_later(
+    keeper: Keeper, keys: Keys, job: str, message: str, action: str, ttl: int = 0
+) -> None:
+    keeper.watchdog.repeat(
+        lambda store, timeout: store.settle(keys, job, message, action, ttl, b"", timeout),
+        _KEEP_TRYING,
+    )
 
 
 def _undeliverable(app: Any, envelope: Envelope, ticket: dict[str, Any]) -> Exception | None:

@@ -135,7 +135,6 @@ class Publisher:
                 parked = park(task, call.target, envelope, new=True, front=front, timeout=_TIMEOUT)
             except LockUnavailable as error:
                 self._not_asked(error, started)
-                header["copied"] = True  # It may have been parked with the reply lost.
                 envelope.publish(producer, **how)
                 return True
             hand_off(task.app, keeper, [offer for offer in parked.offers if offer.body], producer)

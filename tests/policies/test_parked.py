@@ -5,13 +5,15 @@ import os
 import signal
 import time
 from datetime import datetime, timedelta, timezone
+from unittest import mock
 
 import pytest
 from celery import chain
 from celery.exceptions import TaskRevokedError
 from kombu.exceptions import ContentDisallowed
 
-from celery_redislock import LockConfigError, LockHeld
+from celery_redislock import LockConfigError, LockHeld, LockUnavailable
+from celery_redislock.storage.calls import Calls
 from testbed import wait_until
 from tests.messages.scene import SLOTS, TASKS, TIMEOUT, Scene, get
 
@@ -59,6 +61,22 @@ def test_a_call_with_a_connection_of_its_own_is_parked_at_publish(scene):
         result = scene.tasks.job["queue"].apply_async([scene.key], connection=connection)
         assert scene.wait_for("contended", id=result.id).pid == os.getpid()
     assert get(result) == "run"
+
+
+def test_a_call_that_was_parked_with_the_reply_lost_runs_once(scene):
+    def park_unanswered(*args, park=Calls.park):
+        park(*args)
+        raise LockUnavailable("no reply")
+
+    with scene.lock(), mock.patch.object(Calls, "park", park_unanswered):
+        result, deliver = scene.intercept(scene.tasks.job["queue"].si(scene.key))
+    assert get(result) == "run"
+    [record] = scene.keys(":message:*")
+    wait_until(lambda: scene.redis.hexists(record, "done"), TIMEOUT)
+    wait_until(lambda: scene.redis.ttl(record) > 80_000, TIMEOUT)
+    deliver()
+    scene.wait_for("contended", outcome="drop_copy")
+    assert scene.started() == ["run"]
 
 
 def test_queue_goes_on_after_a_failure(scene):

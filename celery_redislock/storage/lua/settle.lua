@@ -9,6 +9,7 @@
 --   disown    the same, and its holder is being killed: that holder is nobody's duplicate now
 --   unsent    its publish failed
 --   decline   this worker cannot publish the offer, and leaves it to another
+--   copied    it is published although it may also be parked
 --   mourned   the result of its dead run is stored
 -- Returns {status, offers}. The status is 'finished', 'copy', 'ending', 'shared' or 'ok'.
 
@@ -81,10 +82,12 @@ function actions.decline()
   if ticket then leave_to_sweep(ticket) end
 end
 
+function actions.copied() note_message(message, 'copied', 1) end
+
 function actions.mourned() redis.call('HDEL', shared, message) end
 
 local status = actions[action]() or 'ok'
-if action == 'unsent' or action == 'decline' then
+if action == 'unsent' or action == 'decline' or action == 'copied' then
   -- This caller cannot publish, so it is offered nothing.
   redis.call('ZADD', due_index, 'XX', now(), lock)
   return { status, {} }
