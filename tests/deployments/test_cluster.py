@@ -118,6 +118,7 @@ def test_a_hung_primary_is_left_and_holds_up_no_other_shard(started, locks_at):
     heir = next(n for n in cluster.nodes if n.replication.get("master_port") == hung.port)
     locks, rival = locks_at(cluster.url, min_replicas=1), locks_at(cluster.url)
     with locks.lock_all(["a", "b", "c"], lease=10):
+        assert not is_free(rival, "b")
         hung.freeze()
         heir.cluster("FAILOVER", "TAKEOVER")
         assert not rival.lock("a").acquire(timeout=10)

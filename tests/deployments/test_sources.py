@@ -10,7 +10,7 @@ import redis.asyncio
 from celery_redislock import LockConfigError, Locks, LockUnavailable
 from celery_redislock.storage.memory import memory_client, reset_memory
 from testbed import RedisServer
-from tests.locks.helpers import is_free
+from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
 
 KEY = "redislock:{a}"
 SECRET = "hunter2"
@@ -135,3 +135,12 @@ def test_memory_names_the_extra_that_it_needs(monkeypatch, missing):
     monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(LockConfigError, match=r"celery-redislock\[testing\]"):
         memory_client.__wrapped__()
+
+
+def test_a_user_without_channels_can_still_wait(started, locks_at):
+    server = started(RedisServer("user deaf on >pw ~redislock:* resetchannels +@all"))
+    locks = locks_at(f"redis://deaf:pw@127.0.0.1:{server.port}")
+    with locks.lock("a"):
+        waiter = in_thread(take_turn, locks, "a")
+        wait_for_waiters(locks, "a", 1)
+    assert waiter.result(30)

@@ -9,7 +9,7 @@ import redis
 
 from celery_redislock import Locks
 from celery_redislock.storage.memory import memory_client
-from testbed import Cluster, RedisServer, SentinelSet
+from testbed import Cluster, RedisServer, SentinelSet, wait_until
 
 
 @dataclass
@@ -20,6 +20,10 @@ class Deployment:
     clients: list[Any]
     servers: list[RedisServer] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
+
+    def wait_for_key(self, key):
+        """A quorum's slowest server may get a lock after it was granted."""
+        wait_until(lambda: all(client.exists(key) for client in self.clients))
 
 
 def deploy(kind, enter):

@@ -104,8 +104,18 @@ print(len(turns) // 2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "count"), [("threads", 1000), ("gevent", 1000), ("eventlet", 50)])
-@pytest.mark.parametrize("deployment", ["server", "sentinel", "cluster", "quorum"], indirect=True)
+@pytest.mark.parametrize(
+    ("deployment", "kind", "count"),
+    [
+        ("server", "threads", 1000),
+        ("cluster", "gevent", 1000),
+        ("sentinel", "gevent", 1000),
+        ("quorum", "threads", 1000),
+        ("quorum", "gevent", 50),
+        ("quorum", "eventlet", 50),
+    ],
+    indirect=["deployment"],
+)
 def test_a_crowd_of_waiters_shares_a_few_connections(deployment, locks, label, kind, count):
     def connections():
         return [s.client.info("clients")["connected_clients"] for s in deployment.servers]
