@@ -5,9 +5,9 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -16,6 +16,8 @@ from ..operations.release import DEFAULT_TIMEOUT
 from ..values.errors import LockError, LockUnavailable
 from ..values.text import printable, quoted
 from . import views
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _TABLE_LIMIT = 200
 _OUTCOMES = {
@@ -38,7 +40,7 @@ class _Command(click.Command):
             ctx.exit(os.EX_UNAVAILABLE if isinstance(error, LockUnavailable) else os.EX_CONFIG)
 
 
-def _arguments_option(flag: str, kind: type, example: str) -> Any:
+def _arguments_option(flag: str, kind: type, example: str) -> Callable[[F], F]:
     def parse(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
         if text is None:
             return None

@@ -15,6 +15,8 @@ from testbed import Cluster, Process, RedisServer, wait_until
 from tests.operate.support import held_elsewhere, locks_command
 from tests.support.app import config_env
 
+WATCH = [sys.executable, "-m", "celery", "-A", "tests.operate.tasks", "locks", "list"]
+WATCH += ["--watch", "--interval", "0.1"]
 ODD_NAMES = ["a*b", "a?b", "a[b]", "axb", "a\\b", "}a", "\\a", "a}:line", "a}:parked", "[b]é{x}"]
 
 
@@ -164,11 +166,9 @@ def test_a_quorum_is_listed_while_a_majority_answers(app_on):
 
 
 def test_watch_follows_changes_and_outlasts_an_outage():
-    command = [sys.executable, "-m", "celery", "-A", "tests.operate.tasks", "locks", "list"]
-    command += ["--watch", "--interval", "0.1"]
     with (
         RedisServer() as server,
-        Process(command, env=config_env({"redislock_url": server.url})) as watch,
+        Process(WATCH, env=config_env({"redislock_url": server.url})) as watch,
     ):
         watch.wait_for_log("No lock is in use.", timeout=90)
         server.stop()
@@ -178,3 +178,12 @@ def test_watch_follows_changes_and_outlasts_an_outage():
         watch.wait_for_log("newcomer")
         watch.send_signal(signal.SIGINT)
         assert watch.wait() == 0
+
+
+def test_on_a_terminal_watch_redraws_what_fits(redis_url, redis_client):
+    fill(redis_client, 50)
+    on_terminal = "import pty, sys; pty.spawn(sys.argv[1:])"
+    env = {**config_env({"redislock_url": redis_url}), "LINES": "10"}
+    with Process([sys.executable, "-c", on_terminal, *WATCH], env=env) as watch:
+        watch.wait_for_log("and 44 more", timeout=90)
+        wait_until(lambda: watch.log.count("\x1b[2J") >= 2)

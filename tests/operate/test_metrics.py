@@ -45,6 +45,7 @@ def value(port, name, **labels):
     [
         ("prefork", False),
         pytest.param("prefork", True, marks=pytest.mark.slow),
+        pytest.param("spawn", True, marks=pytest.mark.slow),
         pytest.param("threads", False, marks=pytest.mark.slow),
         pytest.param("gevent", False, marks=pytest.mark.slow),
     ],
@@ -55,8 +56,9 @@ def test_a_worker_counts_all_that_its_pool_does(
     env = {"METRICS_PORT": str(port)}
     if directory:
         env["PROMETHEUS_MULTIPROC_DIR"] = str(tmp_path)
+    options = {"config": {"worker_pool_start_method": pool}} if pool == "spawn" else {"pool": pool}
     args = ["--max-tasks-per-child=2"]
-    setup = start_celery("tests.operate.metered_tasks", pool=pool, env=env, args=args)
+    setup = start_celery("tests.operate.metered_tasks", env=env, args=args, **options)
     assert value(port, "losses_total", task="gated") == 0
 
     for number in range(6):

@@ -1,6 +1,7 @@
 """`locks show` and `locks release`, against a real worker."""
 
 import json
+import re
 from datetime import timedelta
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from celery_redislock import LockLost, was_skipped
 from celery_redislock.operations import list_locks, release_lock, show_lock
 from testbed import wait_until
+from testbed.resource import PROJECT_ROOT
 from tests.operate.support import held_elsewhere, locks_command
 
 
@@ -46,10 +48,11 @@ def test_release_stops_the_holder_before_the_next_starts(setup, label):
 
     assert result.exit_code == 0 and first.id in result.output
     assert [call.get(timeout=60) for call in parked] == [2, 3]
-    with pytest.raises(LockLost, match="an operator released it"):
-        first.get(timeout=60)
+    setup.journal.wait_for("ended", label=label, step=1)
     events = [(e.event, e.step) for e in setup.journal.events(label=label)]
     assert events.index(("ended", 1)) < events.index(("started", 2))
+    with pytest.raises(LockLost, match="an operator released it"):
+        first.get(timeout=60)
 
 
 def test_force_frees_a_holder_that_does_not_stop_and_keeps_the_parked_calls(setup, label):
@@ -161,3 +164,12 @@ def test_another_clients_key_needs_force(app, redis_client):
 def test_releasing_a_free_lock_asks_nothing(app):
     result = locks_command(app, "release", "a")
     assert (result.exit_code, result.output) == (0, 'The lock "a" is free.\n')
+
+
+def test_the_manuals_python_runs(app, locks):
+    manual = (PROJECT_ROOT / "docs" / "operations.md").read_text()
+    (source,) = re.findall(r"```python\n(from celery_redislock.operations.*?)```", manual, re.S)
+    names = {"app": app}
+    with locks.lock("order:42"):
+        exec(source, names)
+    assert (names["lock"].name, names["waiting"], names["errors"]) == ("order:42", 0, [])
