@@ -9,6 +9,8 @@ from celery_redislock.storage.cluster import slot_tags
 from testbed import Cluster, wait_until
 from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
 
+pytestmark = pytest.mark.shared_redis
+
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -9,6 +9,8 @@ from celery_redislock import LockConfigError, LockLost, Locks, LockUnavailable
 from testbed import FaultyProxy, RedisServer, wait_until
 from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
 
+pytestmark = pytest.mark.shared_redis
+
 KEY = "redislock:{a}"
 
 

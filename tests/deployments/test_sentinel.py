@@ -9,6 +9,8 @@ from testbed.sentinel import SentinelServer
 from tests.deployments.test_celery_settings import keys_while_held
 from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
 
+pytestmark = pytest.mark.shared_redis
+
 KEY = "redislock:{a}"
 
 
