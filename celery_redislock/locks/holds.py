@@ -1,4 +1,4 @@
-"""Reentrancy: the leases that a caller holds, and how often it has entered each.
+"""Reentrancy: the leases that a caller holds.
 
 They are kept on the caller itself, so nothing that it spawns inherits them.
 """
@@ -8,18 +8,7 @@ from typing import Any
 from ..timing.keeper import Keeper
 from ..timing.lease import Lease
 
-
-class Hold:
-    __slots__ = ("depth", "lease", "scoped")
-
-    def __init__(self, lease: Lease, scoped: bool) -> None:
-        self.lease = lease
-        self.depth = 1
-        #: Taken by a `with` block or a task, so it cannot rightly outlive the running task.
-        self.scoped = scoped
-
-
-Holds = dict[tuple[Keeper, str], Hold]
+Holds = dict[tuple[Keeper, str], Lease]
 
 
 def holds_of(caller: Any) -> Holds:
@@ -30,16 +19,16 @@ def holds_of(caller: Any) -> Holds:
     return holds
 
 
-def open_hold(holds: Holds, keeper: Keeper, name: str) -> Hold | None:
-    """A hold whose lease has ended is one that a forked process inherited."""
-    hold = holds.get((keeper, name))
-    return None if hold is None or hold.lease.ended else hold
+def open_hold(holds: Holds, keeper: Keeper, name: str) -> Lease | None:
+    """A lease that has ended is one that a forked process inherited."""
+    lease = holds.get((keeper, name))
+    return None if lease is None or lease.ended else lease
 
 
 def release_scoped(caller: Any, since: float) -> None:
     """Releases what a task's `with` blocks left: a time limit can land before `__exit__` runs."""
     holds = holds_of(caller)
-    for (keeper, name), hold in list(holds.items()):
-        if hold.scoped and hold.lease.granted_at >= since:
+    for (keeper, name), lease in list(holds.items()):
+        if lease.scoped and lease.granted_at >= since:
             del holds[keeper, name]
-            keeper.release(hold.lease)
+            keeper.release(lease)

@@ -14,7 +14,7 @@ from ..timing.lease import Lease
 from ..values.errors import LockConfigError, LockError, LockHeld, LockLost
 from ..values.options import DEFAULT_WAIT, LOCK_PARSERS, Duration, LockOptions, parse
 from ..values.text import quoted
-from .holds import Hold, holds_of, open_hold
+from .holds import holds_of, open_hold
 
 
 class Lock:
@@ -44,24 +44,23 @@ class Lock:
     def release(self) -> None:
         """Raises `LockLost` if the lock was lost while it was held."""
         holds, keeper = holds_of(current_caller()), self._keeper
-        hold = holds.get((keeper, self.name))
-        if hold is None:
+        slot = keeper, self.name
+        if (lease := holds.get(slot)) is None:
             raise LockError(f"The lock {quoted(self.name)} is not held by this caller.")
-        lease = hold.lease
-        if hold.depth > 1:
-            hold.depth -= 1
+        if lease.depth > 1:
+            lease.depth -= 1
             notice_expiry(keeper, lease)
         else:
             keeper.release(lease)
-            del holds[keeper, self.name]
+            del holds[slot]
         if lease.lost:
             raise lease.loss()
 
     @property
     def held(self) -> bool:
         """Whether this caller holds the lock now."""
-        hold = open_hold(holds_of(current_caller()), self._keeper, self.name)
-        return hold is not None and hold.lease.is_live()
+        lease = self._own_lease()
+        return lease is not None and lease.is_live()
 
     @property
     def token(self) -> int:
@@ -108,15 +107,15 @@ class Lock:
         """None once the lock is held, else Redis's refusal."""
         caller, keeper, name = current_caller(), self._keeper, self.name
         holds = holds_of(caller)
-        if holds and (hold := open_hold(holds, keeper, name)) is not None:
-            self._latest = reenter(keeper, hold, self._options)
+        if holds and (lease := open_hold(holds, keeper, name)) is not None:
+            self._latest = reenter(keeper, lease, self._options)
             return None
         lease = Lease(name, keeper.store.keys(name), self._options, keeper.about)
+        lease.scoped = scoped
         try:
             answer = keeper.acquire(lease, caller, wait, _report_waiting)
             if answer is None or answer.status == "granted":
-                holds[keeper, name] = Hold(lease, scoped)
-                self._latest = lease
+                self._latest = holds[keeper, name] = lease
                 return None
         except BaseException:
             keeper.release(lease)
@@ -127,8 +126,10 @@ class Lock:
 
     def _lease(self) -> Lease | None:
         """This caller's lease; for a thread that the holder spawned, the holder's."""
-        hold = open_hold(holds_of(current_caller()), self._keeper, self.name)
-        return self._latest if hold is None else hold.lease
+        return self._own_lease() or self._latest
+
+    def _own_lease(self) -> Lease | None:
+        return open_hold(holds_of(current_caller()), self._keeper, self.name)
 
 
 def notice_expiry(keeper: Keeper, lease: Lease) -> None:
@@ -136,8 +137,7 @@ def notice_expiry(keeper: Keeper, lease: Lease) -> None:
         keeper.watchdog.lose(lease, reason)
 
 
-def reenter(keeper: Keeper, hold: Hold, options: LockOptions) -> Lease:
-    lease = hold.lease
+def reenter(keeper: Keeper, lease: Lease, options: LockOptions) -> Lease:
     if options.limit != lease.limit:
         raise LockConfigError(
             f"The lock {quoted(lease.name)} is held with limit={lease.limit}, and was entered "
@@ -146,7 +146,7 @@ def reenter(keeper: Keeper, hold: Hold, options: LockOptions) -> Lease:
     notice_expiry(keeper, lease)
     if lease.lost:
         raise lease.loss()
-    hold.depth += 1
+    lease.depth += 1
     return lease
 
 

@@ -2,10 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar
 
 from celery.local import Proxy
 
@@ -22,11 +22,12 @@ from .group import hold_all
 from .lock import Lock
 from .settings import app_defaults, redis_of, setting
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_OPTION_NAMES = ("lease", "renew", "max_hold", "max_wait", "limit", "stripes")
-_NONE_GIVEN = (None,) * len(_OPTION_NAMES)
 _UNFINISHED = (
     Generator,
     AsyncIterator,
@@ -34,6 +35,15 @@ _UNFINISHED = (
     AbstractContextManager,
     AbstractAsyncContextManager,
 )
+
+
+class LockKeywords(TypedDict, total=False):
+    lease: Duration | None
+    renew: bool | None
+    max_hold: Duration | None
+    max_wait: Duration | None
+    limit: int | None
+    stripes: int | None
 
 
 class Locks:
@@ -55,7 +65,9 @@ class Locks:
         given = parse("Locks", {"lease": lease, "min_replicas": min_replicas}, parsers)
         self.keeper = Keeper(open_store(source, prefix, given.pop("min_replicas", 0)))
         self._defaults = LockOptions(**given)
-        self._parsed = functools.lru_cache(256, typed=True)(self._parse)
+        self._parsed = functools.lru_cache(256, typed=True)(
+            lambda **given: self._checked("", given)
+        )
 
     @classmethod
     def for_app(cls, app: Any) -> "Locks":
@@ -73,52 +85,32 @@ class Locks:
     def lock(
         self,
         name: Name,
-        *,
-        lease: Duration | None = None,
-        renew: bool | None = None,
-        max_hold: Duration | None = None,
-        max_wait: Duration | None = None,
-        limit: int | None = None,
-        stripes: int | None = None,
+        **given: "Unpack[LockKeywords]",
     ) -> Lock:
         """A handle on the named lock. It is taken by `with` or by `acquire()`."""
         name = clean_name(name)
-        given = (lease, renew, max_hold, max_wait, limit, stripes)
-        if given == _NONE_GIVEN:
+        if not given:
             return Lock(self.keeper, name, self._defaults)
         return self._handle(name, self._options(name, given))
 
     def lock_all(
         self,
         names: Iterable[Name],
-        *,
-        lease: Duration | None = None,
-        renew: bool | None = None,
-        max_hold: Duration | None = None,
-        max_wait: Duration | None = None,
-        limit: int | None = None,
-        stripes: int | None = None,
+        **given: "Unpack[LockKeywords]",
     ) -> AbstractContextManager[list[Lock]]:
         """Holds all of the locks or none. `max_wait` is for all of them together."""
         if isinstance(names, str | bytes):
             raise LockConfigError(f"lock_all takes a list of names: write [{quoted(names)}].")
-        options = self._options("lock_all", (lease, renew, max_hold, max_wait, limit, stripes))
+        options = self._options("lock_all", given)
         locks = [self._handle(clean_name(name), options) for name in names]
         return hold_all(locks, DEFAULT_WAIT if options.max_wait is None else options.max_wait)
 
     def locked(
         self,
         key: Key = None,
-        *,
-        lease: Duration | None = None,
-        renew: bool | None = None,
-        max_hold: Duration | None = None,
-        max_wait: Duration | None = None,
-        limit: int | None = None,
-        stripes: int | None = None,
+        **given: "Unpack[LockKeywords]",
     ) -> Callable[[Callable[P, R]], Callable[P, R]]:
         """Runs a function under a lock. `key` takes the same forms as for tasks."""
-        given = (lease, renew, max_hold, max_wait, limit, stripes)
 
         def decorate(function: Any = None, *extra: Any, **more: Any) -> Any:
             if extra or more or not callable(function):
@@ -154,17 +146,13 @@ class Locks:
     def _handle(self, name: str, options: LockOptions) -> Lock:
         return Lock(self.keeper, striped(name, options.stripes), options)
 
-    def _options(self, name: str, given: tuple[Any, ...]) -> LockOptions:
+    def _options(self, name: str, given: Mapping[str, Any]) -> LockOptions:
         try:
-            return self._parsed(*given)
+            return self._parsed(**given)
         except (LockConfigError, TypeError):  # Once more, for an error that names the lock.
-            named = dict(zip(_OPTION_NAMES, given, strict=True))
-            return self._checked(f"lock {quoted(name)}", named)
+            return self._checked(f"lock {quoted(name)}", given)
 
-    def _parse(self, *given: Any) -> LockOptions:
-        return self._checked("lock", dict(zip(_OPTION_NAMES, given, strict=True)))
-
-    def _checked(self, subject: str, given: dict[str, Any]) -> LockOptions:
+    def _checked(self, subject: str, given: Mapping[str, Any]) -> LockOptions:
         options = replace(self._defaults, **parse(subject, given, LOCK_PARSERS))
         if options.limit > 1 and self.keeper.store.calls is None:
             raise LockConfigError(

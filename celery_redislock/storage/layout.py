@@ -18,8 +18,9 @@ class Layout:
 
     def lock_key(self, name: str) -> bytes:
         # An empty hash tag would scatter a lock's keys over a cluster.
-        escape = b"\\" if name[0] in "}\\" else b""
-        return b"".join((self._opening, escape, name.encode("utf-8", "surrogatepass"), b"}"))
+        if name[0] in "}\\":
+            name = "\\" + name
+        return self._opening + name.encode("utf-8", "surrogatepass") + b"}"
 
     def name_of(self, lock_key: bytes) -> str:
         return (

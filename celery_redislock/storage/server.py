@@ -36,8 +36,8 @@ class Server:
 
     def run(self, script: Script, keys: Keys, args: Command, timeout: float | None = None) -> Any:
         command = (b"EVALSHA", script.sha, len(keys), *keys, *args)
-        resend = (*command, RESEND_MARK) if script.resend_mark else None
-        reply = self._exchange(pack_command(command), 1, timeout, resend)[0]
+        marked = command if script.resend_mark else None
+        reply = self._exchange(pack_command(command), 1, timeout, marked)[0]
         if type(reply) is ReplyError:
             reply = self._recover(script, [(keys, args)], [reply], timeout)[0]
             if isinstance(reply, LockUnavailable):
@@ -61,6 +61,8 @@ class Server:
 
     def pipeline(self, commands: Sequence[Command], timeout: float | None = None) -> list[Any]:
         """Runs the commands on one connection. An error reply is returned as a `ReplyError`."""
+        if not commands:
+            return []
         return self._exchange(b"".join(map(pack_command, commands)), len(commands), timeout)
 
     def shard_of(self, key: bytes) -> bytes:
@@ -90,9 +92,12 @@ class Server:
         return open_wire(self._connect, timeout)
 
     def _exchange(
-        self, request: bytes, count: int, timeout: float | None, resend: Command | None = None
+        self, request: bytes, count: int, timeout: float | None, marked: Command | None = None
     ) -> list[Any]:
-        """An idle connection may have gone stale, so a failure on one gets a second try."""
+        """An idle connection may have gone stale, so a failure on one gets a second try.
+
+        `marked` is the command, if that second try has to say that it is one.
+        """
         limit = timeout or DEFAULT_TIMEOUT
         try:
             wire, reused = self._idle.pop(), True
@@ -111,7 +116,9 @@ class Server:
         else:
             self._idle.append(wire)
             return replies
-        return self._exchange(pack_command(resend) if resend else request, count, timeout)
+        if marked is not None:
+            request = pack_command((*marked, RESEND_MARK))
+        return self._exchange(request, count, timeout)
 
     def _spare_wire(self, timeout: float) -> tuple[Wire, bool]:
         """A new connection, or when there are enough, the next one that comes free."""

@@ -120,10 +120,11 @@ class RedisStore:
         self.link = link
         self.links = (link,)
         self.calls = Calls(link, layout)
+        self._only_shard = layout.root if isinstance(link, Server) else None
 
     def keys(self, name: str) -> Keys:
         key = self.layout.lock_key(name)
-        return key, self.layout.root + self.link.shard_of(key)
+        return key, self._only_shard or self.layout.root + self.link.shard_of(key)
 
     def acquire(self, bid: Bid) -> int | Answer:
         args = bid_terms(bid, b"")

@@ -41,22 +41,23 @@ def subscribe(server: Callable[[], Server], channel: bytes, listener: Listener) 
 
 
 def _listen(wire: Wire, channel: bytes, listener: Listener) -> None:
-    (reply,) = wire.exchange(pack_command((b"SUBSCRIBE", channel)), 1, DEFAULT_TIMEOUT)
-    if not isinstance(reply, list):
-        raise ConnectionRefusedError(str(reply))
+    replies = wire.exchange(pack_command((b"SUBSCRIBE", channel)), 1, DEFAULT_TIMEOUT)
+    if not isinstance(replies[0], list):
+        raise ConnectionRefusedError(str(replies[0]))
     listener.on_subscription(True)
     try:
         next_question = 0.0
         while True:
+            for reply in replies:
+                if isinstance(reply, list) and reply[0] == b"message":
+                    listener.on_message(reply[2])
             if (now := time.monotonic()) >= next_question:
                 if not listener.keep_listening():
                     return
                 next_question = now + _PING_AFTER
             try:
-                (reply,) = wire.exchange(b"", 1, _PING_AFTER)
+                replies = wire.exchange(b"", 1, _PING_AFTER)
             except TIMED_OUT:
-                (reply,) = wire.exchange(pack_command((b"PING",)), 1, DEFAULT_TIMEOUT)
-            if isinstance(reply, list) and reply[0] == b"message":
-                listener.on_message(reply[2])
+                replies = wire.exchange(pack_command((b"PING",)), 1, DEFAULT_TIMEOUT)
     finally:
         listener.on_subscription(False)

@@ -32,23 +32,24 @@ class Wire:
         self._set_timeout(timeout)
 
     def exchange(self, request: bytes, count: int, timeout: float) -> list[Any]:
-        """Sends packed commands and reads `count` replies. An error reply is a `ReplyError`."""
+        """Sends packed commands, and reads until at least `count` replies have come.
+
+        An error reply is a `ReplyError`.
+        """
         reader = self._reader
         if timeout != self._timeout:
             self._set_timeout(timeout)
             self._timeout = timeout
         if request:
             self._socket.sendall(request)
-        replies: list[Any] = []
-        while len(replies) < count:
-            reply = reader.gets()
-            if reply is not False:
+        replies = []
+        while data := self._socket.recv(_READ_SIZE):
+            reader.feed(data)
+            while (reply := reader.gets()) is not False:
                 replies.append(reply)
-            elif data := self._socket.recv(_READ_SIZE):
-                reader.feed(data)
-            else:
-                raise ConnectionResetError("the server closed the connection")
-        return replies
+            if len(replies) >= count:
+                return replies
+        raise ConnectionResetError("the server closed the connection")
 
     def close(self) -> None:
         self._connection.disconnect()

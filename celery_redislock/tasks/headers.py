@@ -41,3 +41,9 @@ def call_header(headers: Mapping[str, Any] | None, task_id: str | None) -> CallH
 
 def new_message() -> str:
     return os.urandom(16).hex()
+
+
+def new_task_id() -> str:
+    """A version 4 UUID, as Celery's are, at a third of the cost of `uuid.uuid4`."""
+    text = os.urandom(16).hex()
+    return f"{text[:8]}-{text[8:12]}-4{text[13:16]}-a{text[17:20]}-{text[20:]}"

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from typing import Any
-from uuid import uuid4
 
 from ..process import logger
 from ..storage.link import Keys
 from ..values.errors import LockUnavailable
 from . import reports
 from .declaration import Target
-from .headers import CALL_HEADER, LOCK_HEADER, CallHeader, new_message
+from .headers import CALL_HEADER, LOCK_HEADER, CallHeader, new_message, new_task_id
 from .parking import settle
 
 #: Celery's own `apply_async`.
@@ -36,7 +35,7 @@ class Outgoing:
             or options.get("chain") is not None
             or LOCK_HEADER in (options.get("headers") or ())
         )
-        task_id = options.get("task_id") or str(uuid4())
+        task_id = options.get("task_id") or new_task_id()
         self.header: CallHeader = {
             "id": task_id,
             "message": task_id if self.plain else new_message(),

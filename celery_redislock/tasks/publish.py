@@ -49,7 +49,7 @@ class Publisher:
         self._ask_again_at = 0.0
 
     def is_eager(self) -> bool:
-        return bool(self._task.app.conf.task_always_eager)
+        return bool(self._task.app.conf["task_always_eager"])
 
     def publish(self, apply_async: Send, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         call = Outgoing(self._task, apply_async, args, kwargs, options)
@@ -175,13 +175,22 @@ class Publisher:
         task = self._task
         why = f"has a duplicate queued or running, {task_id}, whose result this call gets"
         reports.skipped(task, None, call.target.name, "duplicate", task_id, why)
-        result = self._shared_result_class(task_id, task.backend, None, task.app)
-        result.ignored = task.ignore_result
+        # Few callers use the result, and Celery's constructor costs a third of the round trip.
+        result = object.__new__(self._shared_result_class)
+        result.id, result.backend, result._ignored = task_id, task.backend, task.ignore_result
         return result
 
     @cached_property
     def _shared_result_class(self) -> type[SharedResult]:
-        return type("AsyncResult", (SharedResult, self._task.app.AsyncResult), {})
+        def construct_on_demand(result: Any, name: str) -> Any:
+            if "on_ready" not in vars(result):
+                known = vars(result).copy()
+                result.__init__(result.id, result.backend)
+                vars(result).update(known)
+            return object.__getattribute__(result, name)
+
+        bases = SharedResult, self._task.app.AsyncResult
+        return type("AsyncResult", bases, {"__getattr__": construct_on_demand})
 
 
 def _mark_continuation(call: Outgoing, target: Target | None) -> bool:

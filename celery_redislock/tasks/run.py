@@ -9,7 +9,7 @@ from typing import Any
 from celery import states
 from celery.exceptions import Ignore, TaskPredicate
 
-from ..locks.holds import Hold, holds_of, open_hold
+from ..locks.holds import Holds, holds_of, open_hold
 from ..locks.lock import notice_expiry, reenter
 from ..process import current_caller
 from ..storage.records import Answer, Closing
@@ -27,6 +27,7 @@ _DAY = 86400.0
 #: A parked call with no known copy still leaves a record, for as long as a publisher whose reply
 #: was lost may need to tell Redis that it has sent one.
 _TICKET_RECORD_TTL = 30_000
+_WITH_OUTCOME = Closing(outcome=b"?")
 
 
 def run_locked(
@@ -37,15 +38,15 @@ def run_locked(
         delivered_call.set(call)
     caller = current_caller()
     holds, slot = holds_of(caller), (call.keeper, call.target.name)
-    if holds and (hold := open_hold(holds, *slot)) is not None:
-        return _run_again_inside(call, hold)
+    if holds and (held := open_hold(holds, *slot)) is not None:
+        return _run_again_inside(call, held)
     try:
         try:
             admission = _admit(call, caller)
             if isinstance(admission, Step):
                 return _Run(call, None).unlocked() if admission.run_unlocked else admission.value
             assert call.lease is not None
-            holds[slot] = Hold(call.lease, scoped=True)
+            holds[slot] = call.lease
             return _Run(call, admission).locked(call.lease)
         finally:
             _let_go(call, holds, slot)
@@ -78,7 +79,7 @@ def _admit(call: Call, caller: Any) -> Answer | Step | None:
             return step
 
 
-def _let_go(call: Call, holds: dict[Any, Hold], slot: Any) -> None:
+def _let_go(call: Call, holds: Holds, slot: Any) -> None:
     running_call.set(call.outer)
     if (lease := call.lease) is not None:
         if not lease.ended:
@@ -86,19 +87,19 @@ def _let_go(call: Call, holds: dict[Any, Hold], slot: Any) -> None:
         holds.pop(slot, None)
 
 
-def _run_again_inside(call: Call, hold: Hold) -> Any:
+def _run_again_inside(call: Call, held: Lease) -> Any:
     """The caller already holds the lock. It is not released, but the period still counts."""
     store, answer = call.keeper.store, None
     if call.has_period:
         snapshot = store.inspect(call.keys, call.target.job)
         answer = Answer("granted", now=snapshot.now, last_run=snapshot.last_run)
     recorder = call.new_lease()
-    call.lease = reenter(call.keeper, hold, call.options)
+    call.lease = reenter(call.keeper, held, call.options)
     run = _Run(call, answer)
     try:
         value = run.interruptibly(call.lease)
     finally:
-        hold.depth -= 1
+        held.depth -= 1
         running_call.set(call.outer)
     closing = run.with_period(Closing())
     if closing.period:
@@ -209,16 +210,15 @@ class _Run:
         call = self._call
         if lease.ended:  # This is a process that the body forked.
             return
-        closing = Closing()
+        closing = _WITH_OUTCOME if is_final and not lease.lost else Closing()
         if (self._grant is not None and self._grant.copied) or call.delivery.may_have_copies():
             call.ending = True
-            closing = Closing("ending", milliseconds(call.options.lease))
+            ttl = milliseconds(call.options.lease)
+            closing = closing._replace(message_state="ending", message_ttl=ttl)
         elif call.delivery.header.get("ticket"):
-            closing = Closing("done", _TICKET_RECORD_TTL)
-        if not lease.lost or call.options.on_lost == "continue":
+            closing = closing._replace(message_state="done", message_ttl=_TICKET_RECORD_TTL)
+        if self._grant is not None and (not lease.lost or call.options.on_lost == "continue"):
             closing = self.with_period(closing)
-        if is_final and not lease.lost:
-            closing = closing._replace(outcome=b"?")
         released = call.keeper.release(lease, closing)
         if released.wants_outcome:
             outcome = encode_outcome(call.task, value, error)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import random
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
@@ -20,13 +19,21 @@ RENEW_AFTER = 0.3
 #: The holder stops trusting the lock this share of a lease before Redis would free it. That
 #: covers clock drift, and leaves an interrupted body time to unwind.
 MARGIN = 0.1
+_TRUSTED = 1 - MARGIN
 
 
-class _Owners(random.Random):
-    """Seeded by the system in each process. Asking the system each time is slower."""
+class _Owners:
+    """Random owners, made many at a time: one by one they cost a tenth of a round trip."""
 
     def reset(self) -> None:
-        self.seed()
+        self._unused: list[bytes] = []
+
+    def take(self) -> bytes:
+        try:
+            return self._unused.pop()
+        except IndexError:
+            owner, *self._unused = os.urandom(16 * 64).hex(" ", 16).encode().split()
+            return owner
 
 
 _owners = _Owners()
@@ -53,6 +60,7 @@ class Lease(Bid):
         "backup",
         "caller",
         "deadline",
+        "depth",
         "ended",
         "granted_at",
         "hold_until",
@@ -61,6 +69,7 @@ class Lease(Bid):
         "on_lost",
         "options",
         "renew_at",
+        "scoped",
         "task",
         "task_id",
         "token",
@@ -94,9 +103,13 @@ class Lease(Bid):
         self.call = call
         self.task = task
         self.task_id = task_id
-        self.owner = b"%032x" % _owners.getrandbits(128)
+        self.owner = _owners.take()
         self.limit = options.limit
         self.channel = b""
+        #: How often its caller has entered it.
+        self.depth = 1
+        #: Taken by a `with` block or a task, so it cannot rightly outlive the running task.
+        self.scoped = True
         self.lost: str | None = None
         #: A lease is open from its first bid.
         self.ended = True
@@ -116,12 +129,13 @@ class Lease(Bid):
     def ask_for(self, now: float) -> float:
         """Sets the `ttl` of a request sent now, and returns the deadline that it would earn."""
         lease, max_hold = self.options.lease, self.options.max_hold
-        if max_hold is not None and now + lease * (1 - MARGIN) > self.hold_until:
+        deadline = now + lease * _TRUSTED
+        if max_hold is not None and deadline > self.hold_until:
             last = self.hold_until - now + MARGIN * min(lease, max_hold)
             self.ttl = max(1, math.ceil(last * 1000))
             return self.hold_until
         self.ttl = math.ceil(lease * 1000)
-        return now + lease * (1 - MARGIN)
+        return deadline
 
     def overdue(self, now: float) -> str | None:
         """Why the lease cannot be trusted any more, if its time is up."""
@@ -134,6 +148,10 @@ class Lease(Bid):
         if not self.options.renew:
             return f"its fixed lease of {self.options.lease:g} s ran out"
         return f"its lease of {self.options.lease:g} s could not be renewed in time"
+
+    @property
+    def lease(self) -> "Lease":
+        return self
 
     def is_live(self) -> bool:
         return not (self.ended or self.lost or self.overdue(monotonic()))

@@ -4,11 +4,11 @@ Digests are part of the stored format: tests pin them, and they must never chang
 """
 
 import dataclasses
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from pathlib import PurePath
+from hashlib import sha256
 from typing import Any
 
 from kombu.utils.json import JSONEncoder
@@ -87,8 +87,7 @@ def stable_bytes(value: Any) -> bytes:
 
 def digest(*parts: bytes) -> str:
     """128 bits of SHA-256 over the parts, each behind its length."""
-    state = hashlib.sha256()
+    framed: list[bytes] = []
     for part in parts:
-        state.update(b"%d:" % len(part))
-        state.update(part)
-    return state.hexdigest()[:32]
+        framed += b"%d:" % len(part), part
+    return sha256(b"".join(framed)).hexdigest()[:32]

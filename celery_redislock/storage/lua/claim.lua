@@ -8,6 +8,7 @@
 
 --#include _clock
 
+local CLAIM_TTL = '86400000'
 local key = KEYS[1] .. ':queued:' .. ARGV[1]
 local claim = redis.call('HMGET', key, 'id', 'message', 'published', 'shared')
 local fresh = claim[1] and now() - claim[3] < tonumber(ARGV[4])
@@ -18,6 +19,16 @@ if fresh then
   return claim[1]
 end
 
+local function claim_as_new()
+  local time = string.format('%d', now())
+  redis.call('HSET', key, 'id', ARGV[3], 'message', ARGV[2], 'published', time, 'since', time)
+  redis.call('PEXPIRE', key, CLAIM_TTL)
+  return false
+end
+
+-- A call for a free lock needs none of what follows.
+if not claim[1] and redis.call('EXISTS', KEYS[1]) == 0 then return claim_as_new() end
+
 --#include _lease
 --#include _calls
 
@@ -25,7 +36,7 @@ if claim[1] then
   -- A parked duplicate is not lost: the sweep looks after it.
   local is_parked = redis.call('HEXISTS', tickets, claim[2]) == 1
   redis.call('HSET', key, 'published', now(), 'shared', 1)
-  redis.call('PEXPIRE', key, DAY)
+  redis.call('PEXPIRE', key, CLAIM_TTL)
   if is_parked then return claim[1] end
   note_message(claim[2], 'copied', 1)
   return { claim[1], claim[2] }
@@ -40,6 +51,4 @@ if holder and not holder.stopped then
   end
 end
 
-redis.call('HSET', key, 'id', ARGV[3], 'message', ARGV[2], 'published', now(), 'since', now())
-redis.call('PEXPIRE', key, DAY)
-return false
+return claim_as_new()
