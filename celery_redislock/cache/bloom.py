@@ -53,8 +53,10 @@ class BloomFilter:
         """False only if the id is certainly absent, which an unreachable Redis cannot say."""
         if not is_id(item):
             return True
+        store = self._store()
+        key = store.filter_key(self.name)
         try:
-            return self._run("has", *self._hash(item))
+            return bool(store.outages.ask(key, self._run, "has", *self._hash(item)))
         except LockUnavailable:
             return True
 

@@ -65,7 +65,12 @@ def cached(
             )
         options = CacheOptions.parse(subject, given)
         id_of = _id_reader(parameters, bloom, bloom_id)
-        source = Source(subject, function, options, Format(subject, options), bloom, id_of)
+        # One factory's functions have one name, and their keys tell their tasks apart.
+        task_name = (
+            f"{subject}:{key}" if "<locals>" in subject and isinstance(key, str) else subject
+        )
+        form = Format(subject, options)
+        source = Source(subject, task_name, function, options, form, bloom, id_of)
         return Cached(source, parameters, key, app)
 
     return decorate

@@ -26,16 +26,27 @@ class Entry(NamedTuple):
     age: float = 0.0
 
 
+class Packed(NamedTuple):
+    data: bytes
+    fresh_ms: int
+    stale_ms: int
+
+
+#: What an evict writes.
+NOTHING = Packed(b"", 0, 0)
+
+
 class Format:
     """How one function's values become entries."""
 
     def __init__(self, subject: str, options: CacheOptions) -> None:
         self._subject, self._options = subject, options
-        self._start = b"1 %s " % quote(options.serializer.name, safe=":").encode()
-        self._header = re.compile(re.escape(self._start) + rb"(\d{1,15}) (\d{1,15})\n")
+        #: How the entries of this version and serializer begin.
+        self.start = b"1 %s " % quote(options.serializer.name, safe=":").encode()
+        self._header = re.compile(re.escape(self.start) + rb"(\d{1,15}) (\d{1,15})\n")
         self._loads = options.serializer.loads
         #: The start of an entry that is fresh for as long as it exists.
-        self.never_stale = self._start + b"0 "
+        self.never_stale = self.start + b"0 "
 
     def entry_of(self, value: Any) -> Entry:
         codec = self._options.serializer
@@ -46,7 +57,7 @@ class Format:
             raise
         except Exception as problem:
             raise LockConfigError(
-                f"{self._subject}: the value cannot be cached as {codec.name} "
+                f"{self._subject}: the value cannot be cached by the {codec.name} serializer "
                 f"({printable(problem)}). Use plain data, or another serializer=."
             ) from problem
         if len(payload) > LARGEST_VALUE:
@@ -56,24 +67,24 @@ class Format:
             )
         return Entry(copy, payload, *self._options.lifetimes(value))
 
-    def pack(self, entry: Entry) -> tuple[bytes, int]:
-        """What to store, and for how many milliseconds."""
+    def pack(self, entry: Entry) -> Packed:
         stale, fresh = int(entry.stale_for * 1000), math.ceil(entry.fresh_for * 1000)
-        return b"%s%d %d\n%s" % (self._start, stale, fresh, entry.payload), fresh + stale
+        return Packed(b"%s%d %d\n%s" % (self.start, stale, fresh, entry.payload), fresh, stale)
 
     def unpack(self, data: bytes, left: int) -> Entry | None:
         """None if it is another version's, another serializer's, or damaged."""
-        header = self._header.match(data)
-        if left < 0 or header is None or (value := self.value_in(data)) is UNREADABLE:
+        if left < 0 or (header := self._header.match(data)) is None:
+            return None
+        payload = data[header.end() :]
+        if (value := self.value_of(payload)) is UNREADABLE:
             return None
         stale, fresh = int(header[1]), int(header[2])
         fresh_left = left - stale if stale else left + 1
-        payload = data[header.end() :]
         return Entry(value, payload, fresh_left / 1000, stale / 1000, (fresh - fresh_left) / 1000)
 
-    def value_in(self, data: bytes) -> Any:
+    def value_of(self, payload: bytes) -> Any:
         try:
-            return self._loads(data.partition(b"\n")[2])
+            return self._loads(payload)
         except SoftTimeLimitExceeded:
             raise
         except Exception as problem:

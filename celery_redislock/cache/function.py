@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from time import monotonic
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 from uuid import UUID
 
@@ -13,9 +12,10 @@ from ..values.errors import LockConfigError, LockUnavailable
 from ..values.keys import Key, compile_key
 from ..values.text import quoted
 from .entry import UNREADABLE
+from .refreshes import NamedTask
 from .signals import cache_hit
 from .slot import Slot, Source, lock_name
-from .store import CacheStore, store_finder
+from .store import STATE, CacheStore, store_finder
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,11 +40,9 @@ class Cached(Generic[P, R]):
         self._remembers = not callable(key)
         self._remembered: Callable[..., tuple[str, bytes]]
         self._remembered = functools.lru_cache(_REMEMBERED_KEYS)(self._locate)
-        self._may_have_twins = "<locals>" in source.name and not (
-            isinstance(key, str) or callable(key)
-        )
+        self._may_have_twins = "<locals>" in source.name and not isinstance(key, str)
         self._options = source.options
-        self.task = self._declare_task(app)
+        self.task = cast(SingletonTask, NamedTask(source.task_name, self._declare_task(app)))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # The two kinds of hit that have to be fast are spelt out here. `Slot` does the rest.
@@ -53,26 +51,28 @@ class Cached(Generic[P, R]):
         locate = self._remembered if is_simple and self._remembers else self._locate
         name, key = locate(store, *args, **kwargs)
         value: R
-        missing = False
+        form, missing = source.format, False
         if options.local_ttl:
             if make := store.tier.get(key):
                 if cache_hit.receivers:
                     cache_hit.send(source.name, tier="local")
                 value = make()
                 return value
-        elif not (options.stale_ttl or store.ask_again_at):
-            started = monotonic()
+        else:
+            command = (b"MGET", key, key + STATE) if options.stale_ttl else (b"GET", key)
             try:
-                data = store.link.command(key, (b"GET", key))
+                reply = store.outages.ask(key, store.link.command, key, command)
             except LockUnavailable:
-                store.note_failure(started)
+                pass
             else:
+                data, state = reply if options.stale_ttl else (reply, None)
                 missing = data is None
-                if not missing and data.startswith(source.format.never_stale):
-                    value = source.format.value_in(data)
+                if not missing and data.startswith(form.start if state else form.never_stale):
+                    value = form.value_of(data.partition(b"\n")[2])
                     if not (missing := value is UNREADABLE):
                         if cache_hit.receivers:
-                            cache_hit.send(source.name, tier="redis")
+                            tier = "stale" if state == b"stale" else "redis"
+                            cache_hit.send(source.name, tier=tier)
                         return value
         value = Slot(source, store, name, key, args, kwargs).get(missing)
         return value
@@ -129,7 +129,7 @@ class Cached(Generic[P, R]):
         subject = self._source.name
         if self._may_have_twins and store.nested.setdefault(subject, self) is not self:
             raise LockConfigError(
-                f"{subject}: two functions of this name would share their entries. "
+                f"{subject}: two functions of this name would share a task, or entries. "
                 "Give each its own name=."
             )
         name = self._name_of(self._parameters.bind(args, kwargs))
@@ -151,7 +151,7 @@ class Cached(Generic[P, R]):
             return entry is None or entry.age >= self._options.min_age
 
         return singleton_task(
-            name=self._source.name,
+            name=self._source.task_name,
             key=lambda *args, **kwargs: lock_name(self._name(*args, **kwargs)),
             only_if=is_due,
             on_locked="skip",

@@ -1,33 +1,25 @@
 """The in-process tier: copies of entries, dropped when Redis says that they have changed."""
 
-import marshal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
 from functools import partial
 from time import monotonic
 from typing import Any
-from uuid import UUID
 from weakref import WeakSet
 
 from cachetools import LRUCache
 
+from ..storage.failover import FailoverLink
 from ..storage.link import Link
+from ..storage.server import Server
 from ..storage.subscription import subscribe
-from .codec import JSON, is_plain_json
-from .entry import Entry
+from ..values.errors import LockUnavailable
 
 MOST_BYTES = 32 * 2**20
 _BYTES_PER_COPY = 512
-#: In bytes. For a larger value, setting up `_copier` costs more than it saves.
-_LARGEST_COPIED = 16_384
 _SUBSCRIPTION_WAIT = 0.2
 _IDLE_EXIT = 10.0
-_IMMUTABLE = frozenset(
-    {str, bytes, int, float, bool, type(None), date, datetime, time, timedelta, Decimal, UUID}
-)
 
 #: Makes a value that is the caller's own.
 Maker = Callable[[], Any]
@@ -36,7 +28,7 @@ _tiers: "WeakSet[LocalTier]" = WeakSet()
 
 
 class LocalTier:
-    """It lasts as long as its subscription, which ends when it has long been empty."""
+    """It lasts as long as its subscription, which ends once it is long empty, or at a failover."""
 
     def __init__(self, link: Link, channel: bytes) -> None:
         self._mutex = threading.Lock()
@@ -44,7 +36,8 @@ class LocalTier:
             MOST_BYTES, getsizeof=lambda copy: copy[2]
         )
         self._subscribed = threading.Event()
-        self._subscribe = partial(subscribe, link.broadcaster, channel, self)
+        self._link, self._channel = link, channel
+        self._server: Server | None = None
         self._needed_until = 0.0
         self._changes = 0
         self.ended = False
@@ -64,21 +57,21 @@ class LocalTier:
             is_first = not self._needed_until
             self._needed_until = max(self._needed_until, monotonic())
         if is_first:
-            self._subscribe()
+            subscribe(self._choose_server, self._channel, self)
             self._subscribed.wait(_SUBSCRIPTION_WAIT)
         return self._changes
 
     def keep(
         self,
         key: bytes,
-        entry: Entry,
+        payload: bytes,
         loads: Callable[[bytes], Any],
         expires: float,
         mark: int,
         in_outage: bool = False,
     ) -> None:
         """Keeps nothing whose change may have been announced already, or would not be heard."""
-        copy = (expires, _maker(entry, loads), len(key) + len(entry.payload) + _BYTES_PER_COPY)
+        copy = (expires, partial(loads, payload), len(key) + len(payload) + _BYTES_PER_COPY)
         with self._mutex:
             if (
                 mark == self._changes
@@ -105,43 +98,26 @@ class LocalTier:
             (self._subscribed.set if active else self._subscribed.clear)()
 
     def keep_listening(self) -> bool:
+        is_replaced = self._server_is_replaced()
         with self._mutex:
-            self.ended = monotonic() > self._needed_until + _IDLE_EXIT
+            self.ended = is_replaced or monotonic() > self._needed_until + _IDLE_EXIT
+            if self.ended:
+                self._copies.clear()
         return not self.ended
+
+    def _choose_server(self) -> Server:
+        self._server = self._link.broadcaster()
+        return self._server
+
+    def _server_is_replaced(self) -> bool:
+        """A former primary that lives on keeps the connection open, and tells of no write."""
+        if self._server is not None and isinstance(self._link, FailoverLink):
+            with suppress(LockUnavailable):
+                return self._link.broadcaster() is not self._server
+        return False
 
 
 def clear_all() -> None:
     """Empties every tier in this process, as a test does before the next one."""
     for tier in list(_tiers):
         tier.clear()
-
-
-def _maker(entry: Entry, loads: Callable[[bytes], Any]) -> Maker:
-    value = entry.value
-    if type(value) in _IMMUTABLE:
-        return lambda: value
-    if len(entry.payload) <= _LARGEST_COPIED:
-        with suppress(TypeError, RecursionError):
-            return _copier(value)
-    elif loads is JSON.loads and is_plain_json(entry.payload):
-        return partial(marshal.loads, marshal.dumps(value))
-    return partial(loads, entry.payload)
-
-
-def _copier(value: Any) -> Maker:
-    """Copies dicts and lists, and shares what is immutable. That is faster than decoding."""
-    if type(value) not in (dict, list):
-        raise TypeError("it has to be decoded")
-    members = value.items() if type(value) is dict else enumerate(value)
-    nested = [(place, _copier(item)) for place, item in members if type(item) not in _IMMUTABLE]
-    shallow_copy: Maker = value.copy().copy
-    if not nested:
-        return shallow_copy
-
-    def copy() -> Any:
-        container = shallow_copy()
-        for place, make in nested:
-            container[place] = make()
-        return container
-
-    return copy

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..values.options import LOCK_PARSERS, Parser, parse, seconds
-from .codec import JSON, Codec, codec_of
+from .codec import DEFAULT, Codec, codec_of
 
 _LONGEST_DEFAULT_NONE_TTL = 300.0
 _LONGEST_DEFAULT_MIN_AGE = 10.0
@@ -43,7 +43,7 @@ class CacheOptions:
     local_ttl: float = 0.0
     jitter: float = 0.1
     lease: float | None = None
-    serializer: Codec = JSON
+    serializer: Codec = DEFAULT
 
     @classmethod
     def parse(cls, subject: str, given: Mapping[str, Any]) -> "CacheOptions":

@@ -1,4 +1,4 @@
-"""Publishes refreshes from a thread, so that a slow broker delays no reader."""
+"""The two ways to a refresh in a worker: from beat, and from a stale read."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,37 @@ from ..process import logger
 from ..values.text import printable
 
 
+class NamedTask(str):
+    """A task that is also its own name, because a name is all that beat's schedulers take."""
+
+    _task: Any
+
+    def __new__(cls, name: str, task: Any) -> "NamedTask":
+        named = super().__new__(cls, name)
+        vars(named)["_task"] = task
+        return named
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # Looking at it must not finalize the app.
+            raise AttributeError(attribute)
+        return getattr(self._task, attribute)
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        setattr(self._task, attribute, value)
+
+    def __delattr__(self, attribute: str) -> None:
+        delattr(self._task, attribute)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._task(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 class Refreshes:
+    """Publishes from a thread, so that a slow broker delays no reader."""
+
     def __init__(self) -> None:
         # An executor finishes its work at exit, so a short script's refresh is still sent.
         self._sender = ThreadPoolExecutor(1, "redislock-refresh")

@@ -9,9 +9,9 @@ from typing import Any
 from ..locks.holds import holds_of, open_hold
 from ..locks.lock import Lock
 from ..process import current_caller
-from ..values.errors import LockLost, LockUnavailable
+from ..values.errors import LockHeld, LockLost, LockUnavailable
 from .bloom import BloomFilter, is_id
-from .entry import Entry, Format
+from .entry import NOTHING, Entry, Format
 from .flights import Flight
 from .options import CacheOptions
 from .signals import cache_hit, cache_loaded
@@ -26,6 +26,7 @@ class Source:
     """What is the same for all entries of one function."""
 
     name: str
+    task_name: str
     function: Callable[..., Any]
     options: CacheOptions
     format: Format
@@ -54,7 +55,7 @@ class Slot:
             try:
                 entry = None if known_missing else self._hit()
             except LockUnavailable as error:
-                self.store.warn(error)
+                self.store.outages.warn(error)
                 fill, redis_is_down = self._load_in_outage, True
             else:
                 if entry is not None:
@@ -88,14 +89,15 @@ class Slot:
         if unless_fresh and self.fresh():
             return None
         lock = self._lock()
-        while not lock.acquire(timeout=_LOOK_UP_EVERY):
+        while not _take(lock):
             pass
         with _releasing(lock):
             if unless_fresh and self.fresh():
                 return None
             ticket = self.store.begin_load(self.key, locked=True)
             entry = self._load(ticket)
-            self._store_loaded(entry, ticket, lock)
+            # Local tiers may hold what Redis has dropped to make room.
+            self._store_loaded(entry, ticket, lock, announce=True)
             if entry.value is not None:
                 self._admit()
             return entry
@@ -104,10 +106,10 @@ class Slot:
         """None evicts."""
         self.store.flights.close(self.key)
         if entry is None:
-            self.store.write(self.key, b"", 0)
+            self.store.put(self.key, NOTHING)
             return
         try:
-            self.store.write(self.key, *self.source.format.pack(entry))
+            self.store.put(self.key, self.source.format.pack(entry))
         finally:
             self._admit()
 
@@ -124,10 +126,11 @@ class Slot:
                 return None
             with suppress(LockUnavailable):
                 if store.claim_refresh(self.key, options.refresh_pause):
-                    store.refreshes.request(store.app.tasks[source.name], self.args, self.kwargs)
+                    task = store.app.tasks[source.task_name]
+                    store.refreshes.request(task, self.args, self.kwargs)
         elif options.local_ttl:
             expires = asked_at + min(options.local_ttl, entry.fresh_for)
-            tier.keep(self.key, entry, options.serializer.loads, expires, mark)
+            tier.keep(self.key, entry.payload, options.serializer.loads, expires, mark)
         if cache_hit.receivers:
             cache_hit.send(source.name, tier="redis" if entry.fresh_for > 0 else "stale")
         return entry
@@ -136,31 +139,33 @@ class Slot:
         """Waits for another's load, or loads."""
         lock = self._lock()
         try:
-            while not lock.acquire(timeout=_LOOK_UP_EVERY):
+            while not _take(lock):
                 if entry := self._hit():
                     return entry
         except LockUnavailable as error:
-            self.store.warn(error)
+            self.store.outages.warn(error)
         else:
             with _releasing(lock):
                 return self._fill_now(lock)
         return self._fill_now(None)
 
     def _fill_now(self, lock: Lock | None) -> Entry:
-        ticket = None
+        store, locked = self.store, lock is not None
         try:
-            if entry := self._hit():
+            ticket = store.begin_load(self.key, locked, unless_present=True)
+            if not ticket and (entry := self._hit()):
                 return entry
-            ticket = self.store.begin_load(self.key, locked=lock is not None)
+            ticket = ticket or store.begin_load(self.key, locked)
         except LockUnavailable as error:
-            self.store.warn(error)
-        if ticket is None:
+            store.outages.warn(error)
+            ticket = b""
+        if not ticket:
             return self._load_in_outage()
         entry = self._load(ticket)
         try:
-            self._store_loaded(entry, ticket, lock)
+            self._store_loaded(entry, ticket, lock, announce=False)
         except LockUnavailable as error:
-            self.store.warn(error)
+            store.outages.warn(error)
         return entry
 
     def _load_in_outage(self) -> Entry:
@@ -171,7 +176,7 @@ class Slot:
         mark = tier.mark()
         entry = self._load()
         expires = monotonic() + min(options.local_ttl, entry.fresh_for)
-        tier.keep(self.key, entry, loads, expires, mark, in_outage=True)
+        tier.keep(self.key, entry.payload, loads, expires, mark, in_outage=True)
         return entry
 
     def _load(self, ticket: bytes | None = None) -> Entry:
@@ -186,20 +191,14 @@ class Slot:
                 self.store.abandon_load(self.key, ticket)
             raise
 
-    def _store_loaded(self, entry: Entry, ticket: bytes, lock: Lock | None) -> None:
-        if lock is None or self._still_holds(lock):
-            self.store.write(self.key, *self.source.format.pack(entry), ticket)
-        else:
-            self.store.abandon_load(self.key, ticket)
-
-    def _still_holds(self, lock: Lock) -> bool:
-        """Redis is asked, because a holder hears of a loss only at its next renewal."""
-        keeper = self.store.locks.keeper
-        hold = open_hold(holds_of(current_caller()), keeper, lock.name)
-        if hold is None or not hold.lease.is_live():
-            return False
-        holders = keeper.store.inspect(hold.lease.keys).holders
-        return hold.lease.owner.decode() in [each.owner for each in holders if not each.stopped]
+    def _store_loaded(self, entry: Entry, ticket: bytes, lock: Lock | None, announce: bool) -> None:
+        store, lease = self.store, None
+        if lock is not None:
+            lease = open_hold(holds_of(current_caller()), store.locks.keeper, lock.name)
+            if lease is None or not lease.is_live():
+                store.abandon_load(self.key, ticket)
+                return
+        store.end_load(self.key, self.source.format.pack(entry), ticket, lease, announce)
 
     def _admit(self) -> None:
         source = self.source
@@ -208,6 +207,14 @@ class Slot:
 
     def _lock(self) -> Lock:
         return self.store.locks.lock(lock_name(self.name), lease=self.source.options.lease)
+
+
+def _take(lock: Lock) -> bool:
+    """As `with` would, so that a task's end releases it if a time limit lands just after this."""
+    with suppress(LockHeld):
+        lock.enter_within(_LOOK_UP_EVERY)
+        return True
+    return False
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 from celery import _state
@@ -11,15 +10,19 @@ from celery.local import Proxy
 
 from ..locks.locks import Locks
 from ..locks.settings import setting
-from ..process import logger, reset_now_and_after_fork
+from ..process import reset_now_and_after_fork
 from ..storage.layout import Layout
-from ..storage.link import Link
+from ..storage.link import Keys, Link
 from ..storage.scripts import Script
+from ..storage.server import DEFAULT_TIMEOUT
 from ..storage.sources import is_quorum, open_link, with_app_options
-from ..storage.wire import Command
+from ..storage.store import RENEWED
+from ..timing.lease import Lease
 from ..values.errors import LockConfigError, LockUnavailable
+from .entry import Packed
 from .flights import Flights
 from .local import LocalTier
+from .outages import Outages
 from .refreshes import Refreshes
 
 READ, BEGIN, ABANDON, WRITE, BLOOM = (
@@ -29,10 +32,8 @@ READ, BEGIN, ABANDON, WRITE, BLOOM = (
 
 #: The longest load that can be stored, in milliseconds. A killed loader's ticket stays so long.
 _TICKET_TTL = 86_400_000
-#: After Redis has kept a reader waiting in vain, readers do not ask it for `_COOL_OFF` seconds.
-_IN_VAIN = 1.0
-_COOL_OFF = 3.0
-_WARN_EVERY = 30.0
+#: An entry with a stale time has a second key, which holds "fresh" or "stale" or is missing.
+STATE = b":state"
 
 
 class CacheStore:
@@ -49,7 +50,7 @@ class CacheStore:
         prefix = lock_store.layout.root.decode("utf-8", "surrogatepass")
         self.entry_key = Layout(prefix + "cache").lock_key
         self.filter_key = Layout(prefix + "bloom").lock_key
-        #: By name, the nested functions in use whose entries are told apart by that name alone.
+        #: By name, the nested functions in use that only their name tells apart.
         self.nested: dict[str, object] = {}
         self._channel = lock_store.layout.root + b"cache"
         reset_now_and_after_fork(self)
@@ -58,9 +59,7 @@ class CacheStore:
         self.tier = LocalTier(self.link, self._channel)
         self.flights = Flights()
         self.refreshes = Refreshes()
-        #: 0 while Redis answers.
-        self.ask_again_at = 0.0
-        self._warn_again_at = 0.0
+        self.outages = Outages(self.link)
 
     def live_tier(self) -> LocalTier:
         if self.tier.ended:
@@ -69,49 +68,50 @@ class CacheStore:
 
     def read(self, key: bytes) -> tuple[bytes, int] | None:
         """The entry's bytes, and the milliseconds that it has left."""
-        started = monotonic()
-        if self.ask_again_at:
-            if started < self.ask_again_at:
-                raise LockUnavailable(f"Redis at {self.link.address} has just failed to answer.")
-            self.ask_again_at = started + _COOL_OFF  # One reader finds out for all.
-        try:
-            found: tuple[bytes, int] | None = self.link.run(READ, (key,), ())
-        except LockUnavailable:
-            self.note_failure(started)
-            raise
-        self.ask_again_at = 0.0
+        found: tuple[bytes, int] | None = self.outages.ask(key, self.link.run, READ, (key,), ())
         return found
 
-    def note_failure(self, started: float) -> None:
-        now = monotonic()
-        self.ask_again_at = now + _COOL_OFF if now - started > _IN_VAIN else 0.0
-
-    def warn(self, error: LockUnavailable) -> None:
-        if (now := monotonic()) >= self._warn_again_at:
-            self._warn_again_at = now + _WARN_EVERY
-            logger.warning("Each process loads its cached values for itself. %s", error)
-
-    def begin_load(self, key: bytes, locked: bool) -> bytes:
-        """The ticket that the load needs in order to store its value."""
-        ticket: bytes = self.link.run(BEGIN, (key,), (new_ticket(), _TICKET_TTL, int(locked)))
+    def begin_load(self, key: bytes, locked: bool, unless_present: bool = False) -> bytes:
+        """The ticket that the load needs in order to store its value. Empty if none is needed."""
+        args = (new_ticket(), _TICKET_TTL, int(locked), int(unless_present))
+        ticket: bytes = self.outages.ask(key, self.link.run, BEGIN, (key,), args)
         return ticket
 
     def abandon_load(self, key: bytes, ticket: bytes) -> None:
         with suppress(LockUnavailable):
             self.link.run(ABANDON, (key,), (ticket,))
 
-    def write(self, key: bytes, data: bytes, lifetime: int, ticket: bytes = b"") -> bool:
-        """A lifetime of 0 removes the entry. False says that the ticket is void."""
-        args: Command = (ticket, self._channel, data, lifetime)
-        try:
-            return bool(self.link.run(WRITE, (key,), args))
-        finally:
-            self.tier.on_message(key)
+    def end_load(
+        self, key: bytes, packed: Packed, ticket: bytes, lease: Lease | None, announce: bool
+    ) -> None:
+        """Redis is asked about the lease, as a holder hears of a loss only at its next renewal."""
+        lock_store, link = self.locks.keeper.store, self.link
+        keys: Keys = (key,)
+        owner = b""
+        if lease is not None:
+            lock = lease.keys[0]
+            if list(lock_store.links) == [link] and link.shard_of(lock) == link.shard_of(key):
+                keys, owner = (key, lock), lease.owner
+            elif lock_store.renew([lease], DEFAULT_TIMEOUT) != [RENEWED]:
+                self.abandon_load(key, ticket)
+                return
+        self._write(keys, packed, ticket, owner, announce)
+
+    def put(self, key: bytes, packed: Packed) -> None:
+        self._write((key,), packed, ticket=b"", owner=b"", announce=True)
 
     def claim_refresh(self, key: bytes, pause: float) -> bool:
         """True for one caller in each `pause`, until the entry is written."""
-        claim = key + b":refresh"
-        return bool(self.link.command(claim, (b"SET", claim, 1, b"NX", b"PX", int(pause * 1000))))
+        claim = (b"SET", key + STATE, b"stale", b"NX", b"PX", int(pause * 1000))
+        return bool(self.link.command(key, claim))
+
+    def _write(
+        self, keys: Keys, packed: Packed, ticket: bytes, owner: bytes, announce: bool
+    ) -> None:
+        try:
+            self.link.run(WRITE, keys, (*packed, ticket, owner, self._channel, int(announce)))
+        finally:
+            self.tier.on_message(keys[0])
 
 
 def new_ticket() -> bytes:

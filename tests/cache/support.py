@@ -56,6 +56,7 @@ def wait_for_followers(count):
 def make_stale(client, key=ENTRY):
     """As if the entry's ttl had just passed."""
     client.pexpire(key, int(client.get(key).split()[2]) - 1)
+    client.delete(f"{key}:state")
 
 
 def wait_until_local(row, tiers, row_id=1):

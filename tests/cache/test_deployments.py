@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 
 from celery_redislock import BloomFilter, LockConfigError
-from testbed import Cluster, RedisServer, wait_until
-from tests.cache.support import ENTRY, Database, make_stale, wait_until_local
+from testbed import Cluster, RedisServer, SentinelSet, wait_until
+from tests.cache.support import ENTRY, LOCK, Database, make_stale, wait_until_local
 
 
 @pytest.fixture(params=["memory", "quorum", pytest.param("cluster", marks=pytest.mark.slow)])
@@ -59,7 +59,9 @@ def test_entries_go_to_the_cache_url(new_app, redis_url, redis_client, own_redis
     make_stale(own_redis.client)
     database.value = "new"
     assert (row(1), row(1)) == ("old", "new")
-    assert sorted(own_redis.client.keys()) == [b"redislock:bloom:{ids}", ENTRY.encode()]
+    assert sorted(own_redis.client.keys()) == [
+        key.encode() for key in ("redislock:bloom:{ids}", ENTRY, f"{ENTRY}:state")
+    ]
     assert not redis_client.exists(ENTRY)
 
 
@@ -67,3 +69,50 @@ def test_the_cache_url_is_one_redis(new_app, redis_url):
     row = Database().cached(new_app(redis_url, redislock_cache_url=[redis_url] * 3))
     with pytest.raises(LockConfigError, match="one Redis"):
         row(1)
+
+
+def test_a_load_that_lost_its_lock_on_another_redis_is_not_stored(
+    new_app, redis_url, redis_client, own_redis, threads
+):
+    database = Database()
+    row = database.cached(new_app(redis_url, redislock_cache_url=own_redis.url))
+    load = database.start_load(threads, row, 1)
+    assert redis_client.delete(LOCK)
+    database.resume()
+    assert (load.result(30), own_redis.client.keys()) == ("old", [])
+
+
+@pytest.mark.slow
+def test_a_hung_cluster_node_costs_only_its_own_entries(new_app, monkeypatch):
+    monkeypatch.setattr("celery_redislock.cache.outages._COOL_OFF", 600)
+    with Cluster() as cluster:
+        for node in cluster.nodes:
+            node.client.config_set("cluster-require-full-coverage", "no")
+        row = Database("loaded").cached(new_app(cluster.url), stale_ttl=600)
+        hung, on_hung = cluster.master_of(ENTRY), {}
+        for row_id in range(1, 20):
+            row.put("kept", row_id)
+            on_hung[row_id] = cluster.master_of(f"{{row:{row_id}}}") is hung
+        hung.freeze()
+        assert {row_id: row(row_id) == "loaded" for row_id in on_hung} == on_hung
+        assert set(on_hung.values()) == {True, False}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("crash", [True, False])
+def test_the_cache_follows_a_sentinel_failover(new_app, tiers, crash):
+    with SentinelSet() as group:
+        url, database = f"{group.url}?master_name={group.master_name}", Database()
+        row, writer = database.cached(new_app(url), local_ttl=600), database.cached(new_app(url))
+        wait_until_local(row, tiers)
+        # As if cut off from Sentinel, the old primary is never demoted.
+        group.master.client.execute_command("ACL", "SETUSER", "default", "-slaveof", "-replicaof")
+        group.replicas[0].wait_in_sync(group.master)
+        primary = group.failover(crash=crash)
+
+        writer.put("given", 1)
+        assert primary.client.get(ENTRY).endswith(b"given")
+        wait_until(lambda: row(1) == "given")
+        wait_until_local(row, tiers)
+        writer.evict(1)
+        wait_until(lambda: row(1) == "old")

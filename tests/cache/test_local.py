@@ -98,3 +98,13 @@ def test_clear_all(app, tiers):
     local.clear_all()
     row(1)
     assert tiers[-1] == "redis"
+
+
+def test_a_refresh_reaches_tiers_whose_entry_redis_has_dropped(
+    new_app, redis_url, redis_client, tiers
+):
+    row = Database().cached(new_app(redis_url), local_ttl=600)
+    wait_until_local(row, tiers)
+    redis_client.delete(ENTRY)
+    Database("new").cached(new_app(redis_url)).refresh(1)
+    wait_until(lambda: row(1) == "new")

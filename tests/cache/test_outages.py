@@ -51,14 +51,15 @@ def test_loader_and_waiter_get_values_when_redis_dies_under_them(new_app, own_re
 
 @pytest.mark.slow
 def test_a_hung_redis_is_not_asked_by_every_reader(new_app, own_redis, monkeypatch):
-    monkeypatch.setattr("celery_redislock.cache.store._COOL_OFF", 600)
-    row = Database().cached(new_app(own_redis.url))
+    monkeypatch.setattr("celery_redislock.cache.outages._COOL_OFF", 600)
+    app = new_app(own_redis.url)
+    row, ids = Database().cached(app), BloomFilter("ids", 10, app=app)
     row(1)
     own_redis.freeze()
     assert row(1) == "old"
     for method in ("run", "command"):
         monkeypatch.setattr(Server, method, lambda *args: pytest.fail("Redis was asked"))
-    assert row(2) == "old"
+    assert (row(2), 2 in ids) == ("old", True)
 
 
 def test_a_full_redis_still_answers_and_evicts(new_app, own_redis):

@@ -79,7 +79,7 @@ def test_a_failed_refresh_keeps_the_value_and_is_not_repeated_by_each_reader(set
     for _ in range(10):
         assert row(label) == setup.tasks.read.delay(label).get(30) == "stale"
     assert len(journal.events("load")) == 1
-    assert client.pexpire(f"redislock:cache:{{row:{label}}}:refresh", 1)
+    assert client.pexpire(f"redislock:cache:{{row:{label}}}:state", 1)
     wait_until(lambda: row(label) == "stale" and len(journal.events("load")) == 2)
 
 
@@ -96,7 +96,7 @@ def test_a_reader_waits_for_the_tasks_load(setup, label, threads):
 @pytest.mark.slow
 def test_several_beats_cause_one_load(setup, label):
     setup.journal.open_gate(label)
-    entry = {"task": setup.tasks.row.task.name, "schedule": 0.5, "args": [label]}
+    entry = {"task": setup.tasks.row.task, "schedule": 0.5, "args": [label]}
     beats = [setup.add_beat(config={"beat_schedule": {"row": entry}}) for _ in range(2)]
     try:
         wait_until(lambda: all(beat.logs().count("Sending due task") >= 3 for beat in beats), 60)

@@ -1,9 +1,11 @@
+import json
 import subprocess
 import sys
 from datetime import timedelta
 
 import pytest
 from celery import Celery
+from celery.beat import PersistentScheduler
 
 from celery_redislock import BloomFilter, LockConfigError, cached, was_skipped
 from celery_redislock.cache.signals import cache_loaded
@@ -63,6 +65,41 @@ def test_functions_from_one_factory_do_not_share_entries(app):
         make("d")()
 
 
+@pytest.mark.filterwarnings("ignore:Task name")
+def test_functions_from_one_factory_are_each_refreshed(app, redis_client):
+    app.conf.task_always_eager = True
+
+    def make(table, key):
+        @cached(key=key, ttl=600, stale_ttl=600, app=app)
+        def row(row_id):
+            return table
+
+        return row
+
+    for table in "ab":
+        row = make(table, table + ":{row_id}")
+        row.put("stale", 1)
+        make_stale(redis_client, f"redislock:cache:{{{table}:1}}")
+        assert (row(1), row(1)) == ("stale", table)
+    assert make("c", lambda row_id: "c")(1) == "c"
+    with pytest.raises(LockConfigError, match="its own name="):
+        make("d", lambda row_id: "d")(1)
+
+
+def test_the_task_goes_straight_into_a_beat_schedule(app, tmp_path):
+    database = Database()
+    row = database.cached(app, name="shop.row")
+    app.conf.task_always_eager = True
+    app.conf.beat_schedule = {"row": {"task": row.task, "schedule": 600, "args": [1]}}
+    for _ in range(2):  # The second reads the file that the first has written.
+        beat = PersistentScheduler(app=app, schedule_filename=str(tmp_path / "beat"))
+        beat.apply_async(beat.schedule["row"])
+        beat.close()
+    assert (database.loads, json.dumps(row.task)) == ([1], '"shop.row"')
+    row.task.rate_limit = "1/s"
+    assert app.tasks[row.task].rate_limit == "1/s"
+
+
 def test_a_loader_may_read_other_entries(app):
     @cached(ttl=600, app=app)
     def fibonacci(n):
@@ -78,18 +115,42 @@ def test_without_an_app_it_uses_the_current_one_also_on_a_new_thread(redis_url, 
     assert (row(1), threads.submit(row, 1).result(), database.loads) == ("old", "old", [1])
 
 
-@pytest.mark.parametrize(("options", "command"), [({}, "GET"), ({"stale_ttl": 9}, "EVALSHA")])
-def test_a_hit_is_one_round_trip(app, redis_client, options, command):
+def requests_of(client, call):
+    with client.monitor() as monitor:
+        call()
+        client.echo("end")
+        seen = []
+        while (event := monitor.connection.read_response(disable_decoding=True)).count(b"ECHO") < 1:
+            if b" lua] " not in event and b"redislock" in event:
+                seen.append(event.split(b'"')[1].decode())
+    return seen
+
+
+@pytest.mark.parametrize(("options", "command"), [({}, "GET"), ({"stale_ttl": 600}, "MGET")])
+def test_a_hit_is_one_round_trip_and_a_miss_five(app, redis_client, options, command):
     row = Database().cached(app, bloom=BloomFilter("ids", 10, app=app), **options)
     row(1)
-    with redis_client.monitor() as monitor:
-        row(1)
-        redis_client.echo("end")
-        seen = []
-        while (event := monitor.next_command())["command"] != "ECHO end":
-            if event["client_type"] != "lua" and "redislock" in event["command"]:
-                seen.append(event["command"].split()[0])
-    assert seen == [command]
+    assert requests_of(redis_client, lambda: row(1)) == [command]
+    row = Database().cached(app, name="unfiltered", **options)
+    assert requests_of(redis_client, lambda: row(2)) == [command] + ["EVALSHA"] * 4
+
+
+def test_a_stale_read_is_one_round_trip_once_a_refresh_was_asked_for(app, redis_client, tiers):
+    app.conf.task_always_eager = True
+    database = Database()
+    row = database.cached(app, stale_ttl=600)
+    row(1), make_stale(redis_client)
+    database.value = ValueError("down")
+    row(1)
+    assert requests_of(redis_client, lambda: row(1)) == ["MGET"]
+    assert (tiers, database.loads) == (["stale", "stale"], [1, 1])
+
+
+def test_an_entry_whose_state_redis_has_dropped_is_still_fresh(app, redis_client, tiers):
+    row = Database().cached(app, stale_ttl=600)
+    row(1)
+    assert redis_client.delete(f"{ENTRY}:state")
+    assert (row(1), tiers) == ("old", ["redis"])
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,23 @@
 import json
 import pickle
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, namedtuple
+from dataclasses import dataclass
 from datetime import date, datetime, timezone
 from decimal import Decimal
+from enum import Enum
+from http import HTTPStatus
+from unittest.mock import Mock
 from uuid import UUID
 
 import pytest
+from celery.exceptions import SoftTimeLimitExceeded
 from hypothesis import example, given
 from hypothesis import strategies as st
+from kombu.utils import json as kombu_json
 
 from celery_redislock import LockConfigError
-from celery_redislock.cache.codec import JSON
+from celery_redislock.cache import packing
+from celery_redislock.cache.packing import dumps, loads
 from tests.cache.support import ENTRY, Database, wait_until_local
 
 scalars = (
@@ -33,6 +40,8 @@ values = st.recursive(
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(scalars, inner),
     max_leaves=8,
 )
+circular = []
+circular += [circular, circular]
 
 
 def typed(value):
@@ -50,8 +59,51 @@ def typed(value):
 @example({1: "a", "1": "b"})
 @example(["\ud800", 2**80, '{"__type__":'])
 @example("\ud800")
+@example([{(1,): 1}, {"\ud800": -(2**63) - 1}])
+@example([{frozenset(): 1}])
 def test_values_keep_their_types(value):
-    assert typed(JSON.loads(JSON.dumps(value))) == typed(value)
+    assert typed(loads(dumps(value))) == typed(value)
+
+
+class Colour(str, Enum):
+    RED = "red"
+
+
+@dataclass
+class Money:
+    amount: Decimal
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({Colour.RED: [Colour.RED, HTTPStatus.OK]}, {"red": ["red", 200]}),
+        (namedtuple("Row", "id")(1), (1,)),
+        (defaultdict(list, a=[]), {"a": []}),
+    ],
+)
+def test_a_subclass_comes_back_as_its_base(value, expected):
+    assert typed(loads(dumps(value))) == typed(expected)
+
+
+def test_an_offset_is_kept():
+    noon = datetime.fromisoformat("2020-01-02T12:00+05:30")
+    assert loads(dumps([noon]))[0].isoformat() == noon.isoformat()
+
+
+def test_a_type_that_kombu_knows_is_kept(monkeypatch):
+    for table in ("_encoders", "_decoders"):
+        monkeypatch.setattr(kombu_json, table, getattr(kombu_json, table).copy())
+    kombu_json.register_type(Money, "money", lambda money: money.amount, Money)
+    assert loads(dumps([Money(Decimal("1.5"))])) == [Money(Decimal("1.5"))]
+
+
+def test_a_time_limit_that_lands_in_decoding_is_not_swallowed(app, monkeypatch):
+    row = Database((1,)).cached(app)
+    row(1)
+    monkeypatch.setitem(packing._BUILDERS, 1, Mock(side_effect=[SoftTimeLimitExceeded, (1,)]))
+    with pytest.raises(SoftTimeLimitExceeded):
+        row(1)
 
 
 @pytest.mark.parametrize("options", [{}, {"stale_ttl": 60}, {"local_ttl": 60}])
@@ -86,16 +138,15 @@ def test_changing_a_value_changes_nobody_elses(app, tiers, value):
 @pytest.mark.parametrize(
     ("value", "stored"),
     [
-        ({"a": [1, "é"]}, '{"a":[1,"é"]}'.encode()),
-        ("<p>", b"'<p>"),
-        (b"\xff", b"b\xff"),
-        ((1,), b' {"__type__":"tuple","__value__":[1]}'),
-        (date(2020, 1, 2), b' {"__type__":"date","__value__":"2020-01-02"}'),
+        ({"a": [1, "é"]}, b"\x81\xa1a\x92\x01\xa2" + "é".encode()),
+        (b"\xff", b"\xc4\x01\xff"),
+        ((1,), b"\xd5\x01\x91\x01"),
+        (date(2020, 1, 2), b"\xc7\x0b\x08\xaa2020-01-02"),
     ],
 )
 def test_the_format_is_version_1(app, redis_client, value, stored):
     Database(value).cached(app, stale_ttl=60, jitter=0)(1)
-    assert redis_client.get(ENTRY) == b"1 json 60000 600000\n" + stored
+    assert redis_client.get(ENTRY) == b"1 default 60000 600000\n" + stored
 
 
 @pytest.mark.parametrize("options", [{}, {"stale_ttl": 60}])
@@ -103,12 +154,13 @@ def test_the_format_is_version_1(app, redis_client, value, stored):
     "data",
     [
         b"",
-        b"2 json 0 600000\n1",
-        b"1 json 0 600000\n",
-        b"1 json 0 600000\n[1",
-        b"1 json 0 600000\n1 2",
-        b"1 json x y\n1",
-        b'1 json 0 600000\n {"__type__":"decimal","__value__":"x"}',
+        b"2 default 0 600000\n\x01",
+        b"1 default 0 600000\n",
+        b"1 default 0 600000\n\x92\x01",
+        b"1 default 0 600000\n\x01\x02",
+        b"1 default x y\n\x01",
+        b"1 default 0 600000\n\xd5\x0b\xa1x",
+        b"1 default 0 600000\n\xd4\x63\x01",
         b"1 pickle 0 600000\n" + pickle.dumps("pickled"),
         None,
     ],
@@ -125,8 +177,13 @@ def test_an_unreadable_entry_is_a_miss(app, redis_client, data, options):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [(object(), "cannot be cached as json"), ("x" * (16 * 2**20 + 1), "at most 16 MiB")],
-    ids=["object", "large"],
+    [
+        (object(), "cannot be cached"),
+        ([Money(1)], "cannot be cached.*Money"),
+        (circular, "cannot be cached"),
+        ("x" * (16 * 2**20 + 1), "at most 16 MiB"),
+    ],
+    ids=["object", "dataclass", "circular", "large"],
 )
 def test_a_value_that_cannot_be_stored_is_an_error(app, redis_client, value, message):
     row = Database(value).cached(app)
@@ -138,7 +195,7 @@ def test_a_value_that_cannot_be_stored_is_an_error(app, redis_client, value, mes
 
 
 @pytest.mark.parametrize(
-    ("serializer", "value"), [(" Pickle", range(3)), (pickle, range(3)), (json, [1])]
+    ("serializer", "value"), [(" Pickle", range(3)), (pickle, range(3)), (json, [1]), ("json", [1])]
 )
 def test_another_serializer(app, serializer, value):
     database = Database(value)

@@ -1,18 +1,23 @@
 -- Store or remove an entry, which voids the loads in progress, and tell the local tiers.
 --
 -- KEYS[1]  the entry
--- ARGV  1 the load's ticket, or '' for a put or an evict   2 the local tiers' channel
---       3 the entry   4 its lifetime in ms, or 0 to remove it
--- Returns 0 if the ticket is void, else 1.
+-- KEYS[2]  if given, the loader's lock
+-- ARGV  1 the entry   2 its fresh time in ms   3 its stale time in ms; both 0 to remove it
+--       4 the load's ticket, or '' for a put or an evict   5 the owner that must hold KEYS[2]
+--       6 the local tiers' channel   7 '1' to tell them even if there was no entry
 
-local key, ticket = KEYS[1], ARGV[1]
-if ticket ~= '' and redis.call('GET', key .. ':load') ~= ticket then return 0 end
+local key, fresh, stale, ticket = KEYS[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
+if ticket ~= '' and redis.call('GET', key .. ':load') ~= ticket then return end
+if KEYS[2] and redis.pcall('GETRANGE', KEYS[2], 0, #ARGV[5]) ~= ARGV[5] .. ' ' then
+  return redis.call('DEL', key .. ':load')
+end
 
--- A load that fills a gap changes nothing that a local tier could hold.
-local is_change = ticket == '' or redis.call('EXISTS', key) == 1
 -- Removing comes first: a Redis that is full then still accepts the write.
-redis.call('DEL', key, key .. ':load', key .. ':refresh')
-if ARGV[4] ~= '0' then redis.call('SET', key, ARGV[3], 'PX', ARGV[4]) end
+local existed = redis.call('DEL', key) == 1
+redis.call('DEL', key .. ':load', key .. ':state')
+if fresh + stale > 0 then
+  redis.call('SET', key, ARGV[1], 'PX', string.format('%d', fresh + stale))
+end
+if stale > 0 then redis.call('SET', key .. ':state', 'fresh', 'PX', ARGV[2]) end
 -- pcall: an ACL may forbid the channel, and then no local tier is in use.
-if is_change then redis.pcall('PUBLISH', ARGV[2], key) end
-return 1
+if existed or ARGV[7] == '1' then redis.pcall('PUBLISH', ARGV[6], key) end
