@@ -13,7 +13,8 @@ from .tasks.declaration import Declaration
 from .timing.lease import Lease
 from .values.errors import LockConfigError
 from .values.options import LockOptions
-from .values.text import compact_json
+from .values.stable import digest
+from .values.text import compact_json, encode
 
 __all__ = ["hold_lock", "reset_memory"]
 
@@ -38,7 +39,8 @@ def hold_lock(task: Any, /, *args: Any, **kwargs: Any) -> Iterator[str]:
     options = LockOptions(limit=declaration.options.limit)
     task_id = str(uuid4())
     about = {"task": task.name, "id": task_id, "worker": "hold_lock", "job": target.job}
-    record = compact_json(about | {"message": task_id}).encode()
+    about |= {"message": task_id, "key": digest(encode(target.key))}
+    record = compact_json(about).encode()
     with ExitStack() as held:
         for _ in range(options.limit):
             lease = Lease(target.name, keeper.store.keys(target.name), options, record)

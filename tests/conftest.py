@@ -56,6 +56,7 @@ A failing test shows the journal and what the workers and beats logged during it
 
 import os
 import secrets
+import socket
 from contextlib import ExitStack
 
 import pytest
@@ -129,6 +130,15 @@ def broker_kind(request):
 def label():
     """A word that no other test uses."""
     return f"t{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def port():
+    """Bound but not listening: the worker can take it, and no other test is given it."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield reservation.getsockname()[1]
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ import click
 
 from .. import operations
 from ..operations.release import DEFAULT_TIMEOUT
+from ..operations.targets import declarations_of
 from ..values.errors import LockError, LockUnavailable
-from ..values.text import printable, quoted
+from ..values.text import closest, printable, quoted
 from . import views
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -125,6 +126,17 @@ def _nothing_found(pattern: str) -> str:
     return f"No lock in use matches {quoted(pattern)}.{hint}"
 
 
+def _doubts(app: Any, name: str, lock: operations.LockInfo) -> list[str]:
+    """A mistyped name is a free lock too, and must not pass for an idle job."""
+    tasks = declarations_of(app)
+    if lock.in_use or lock.jobs or name in tasks:
+        return []
+    by_function = {task.rpartition(".")[2].lower(): task for task in tasks}
+    match = closest(name.rpartition(".")[2], by_function, cutoff=0.8)
+    guess = f" Did you mean the task {quoted(by_function[match])}?" if match else ""
+    return [f"If you expected a holder, `locks list` has the exact names in use.{guess}"]
+
+
 @click.command(cls=_Command)
 @click.argument("name")
 @_args_option
@@ -136,8 +148,11 @@ def show(context: Any, name: str, args: Any, kwargs: Any, as_json: bool) -> None
 
     NAME is a lock's name, or a task's.
     """
-    lock = operations.show_lock(_app_with_tasks(context), name, args, kwargs)
-    _print([views.as_json(lock)] if as_json else views.detail_lines(lock, context.app.timezone))
+    app = _app_with_tasks(context)
+    lock = operations.show_lock(app, name, args, kwargs)
+    if as_json:
+        return _print([views.as_json(lock)])
+    _print([*views.detail_lines(lock, app.timezone), *_doubts(app, name, lock)])
 
 
 @click.command(cls=_Command)
@@ -160,8 +175,9 @@ def release(
 
     NAME is a lock's name, or a task's. Parked calls keep their place.
     """
-    lock = operations.show_lock(_app_with_tasks(context), name, args, kwargs)
-    _print(views.holder_lines(lock))
+    app = _app_with_tasks(context)
+    lock = operations.show_lock(app, name, args, kwargs)
+    _print([*views.holder_lines(lock), *_doubts(app, name, lock)])
     if not lock.holders:
         return
     if not yes:
@@ -169,7 +185,7 @@ def release(
         click.confirm(forced if force else "Stop the holder and free the lock?", abort=True)
     if not force and any(holder.owner for holder in lock.holders):
         click.echo("Waiting for the holder, which learns of this at its next renewal.")
-    result = operations.release_lock(context.app, lock, force=force, timeout=timeout)
+    result = operations.release_lock(app, lock, force=force, timeout=timeout)
     click.echo(_OUTCOMES[result.outcome])
     if not result.done:
         sys.exit(1)

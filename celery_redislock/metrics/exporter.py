@@ -25,7 +25,8 @@ class _Exporter:
             REGISTRY.register(metric)
         series.feed(self._observe)
         signals.worker_init.connect(self.on_worker_init)
-        signals.worker_process_init.connect(self.on_child_start)
+        # Not worker_process_init, whose earlier receivers may take locks or warm a cache.
+        os.register_at_fork(after_in_child=self.on_child_start)
         signals.worker_process_shutdown.connect(self.on_child_exit)
 
     def on_worker_init(self, sender: Any, **_: Any) -> None:
@@ -48,7 +49,7 @@ class _Exporter:
                     *(self.address, self.port, error),
                 )
 
-    def on_child_start(self, **_: Any) -> None:
+    def on_child_start(self) -> None:
         if self._relay is not None:
             self._sink = self._relay.send
 

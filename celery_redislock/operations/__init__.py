@@ -1,8 +1,9 @@
 """What `celery locks` does, from Python. `target` is a Celery app or a `Locks`."""
 
-from .checks import Finding, check_locks
+from .checks import check_locks
 from .details import show_lock
 from .facts import HolderInfo, JobInfo, LockInfo, ParkedCall
+from .findings import Finding
 from .listing import describe_locks, list_locks, lock_names
 from .release import Release, release_lock
 

@@ -11,13 +11,10 @@ from ..locks.locks import Locks
 from ..storage.server import Server
 from ..timing.lease import MARGIN
 from ..values.errors import LockError, LockUnavailable
-from ..values.options import LockOptions
 from ..values.text import decode
 from .findings import Finding
 from .permissions import check_permissions
 from .targets import declarations_of, locks_of
-
-__all__ = ["Finding", "check_locks"]
 
 _OLDEST_REDIS = (6, 2)
 _PINGS = 5
@@ -31,7 +28,7 @@ def check_locks(target: Any) -> list[Finding]:
     locks = locks_of(target)
     store = locks.keeper.store
     leases = [task.options.lease for task in declarations_of(target).values()]
-    shortest_lease = min(leases, default=LockOptions().lease)
+    shortest_lease = min([locks._defaults.lease, *leases])
     findings: list[Finding] = []
     for link in store.links:
         if link.address.startswith("memory"):

@@ -25,6 +25,8 @@ def show_lock(
     """`name` is a lock's, or a task's: then it is the lock of a call with these arguments."""
     store, declarations = locks_of(target).keeper.store, declarations_of(target)
     name = key = clean_name(name)
+    if isinstance(args, str):
+        raise LockConfigError(f"args is a list of a call's arguments: write [{quoted(args)}].")
     named_task = declarations.get(name)
     has_arguments = args is not None or kwargs is not None
     if has_arguments and named_task is None:

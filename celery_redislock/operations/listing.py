@@ -7,7 +7,9 @@ from typing import Any
 
 from ..storage.layout import Layout
 from ..storage.server import Server
-from ..values.errors import LockUnavailable
+from ..values.errors import LockConfigError, LockUnavailable
+from ..values.names import Name, clean_name
+from ..values.text import quoted
 from .facts import LockInfo, lock_info
 from .targets import locks_of
 
@@ -43,12 +45,14 @@ def lock_names(target: Any, pattern: str = "*") -> list[str]:
     return sorted(name for name in map(layout.name_of, keys) if name and wanted.match(name))
 
 
-def describe_locks(target: Any, names: Sequence[str]) -> list[LockInfo]:
+def describe_locks(target: Any, names: Sequence[Name]) -> list[LockInfo]:
     """Those of the named locks that are still in use."""
+    if isinstance(names, str):
+        raise LockConfigError(f"describe_locks takes a list of names: write [{quoted(names)}].")
     store = locks_of(target).keeper.store
     found: list[LockInfo] = []
     for start in range(0, len(names), _BATCH):
-        batch = names[start : start + _BATCH]
+        batch = [clean_name(name) for name in names[start : start + _BATCH]]
         snapshots = store.inspect_many([store.keys(name) for name in batch], tickets=1)
         found += (lock for lock in map(lock_info, batch, snapshots) if lock.in_use)
     return found

@@ -1,5 +1,6 @@
 """Taking a lock away from its holders."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from ..process import logger
 from ..storage.link import Keys
 from ..storage.store import Store
 from ..values.names import Name
+from ..values.options import Duration, parse, seconds
 from ..values.text import quoted
 from .details import show_lock
 from .facts import HolderInfo, LockInfo
@@ -37,12 +39,14 @@ class Release:
 
 
 def release_lock(
-    target: Any, lock: Name | LockInfo, *, force: bool = False, timeout: float = DEFAULT_TIMEOUT
+    target: Any, lock: Name | LockInfo, *, force: bool = False, timeout: Duration = DEFAULT_TIMEOUT
 ) -> Release:
     """Tells the holders to stop, and waits until they have. Parked calls stay in line.
 
     Given a `LockInfo`, it touches only the holders in it, and none that has come since.
     """
+    given = parse("release_lock", {"timeout": timeout}, {"timeout": seconds(0, math.inf)})
+    patience = given.get("timeout", DEFAULT_TIMEOUT)
     if not isinstance(lock, LockInfo):
         lock = show_lock(target, lock)
     store = locks_of(target).keeper.store
@@ -57,7 +61,7 @@ def release_lock(
     else:
         verb = "was taken by force from" if force else "is being taken from"
         logger.info("The lock %s %s %s.", quoted(lock.name), verb, ", ".join(map(str, found)))
-        outcome = "forced" if force else _await_end(store, keys, owners, timeout)
+        outcome = "forced" if force else _await_end(store, keys, owners, patience)
     return Release(lock.name, outcome, [h for h in lock.holders if h.owner in owners])
 
 

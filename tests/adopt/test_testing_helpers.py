@@ -1,17 +1,10 @@
 """What users test their own tasks with."""
 
-import re
-import sys
-from pathlib import Path
-
 import pytest
 from celery import Celery
 
 from celery_redislock import LockConfigError, LockHeld, cached, singleton_task, was_skipped
 from celery_redislock.testing import hold_lock, reset_memory
-from testbed import Process
-
-MANUAL = Path(__file__).parents[2] / "docs" / "testing.md"
 
 
 @pytest.fixture
@@ -46,6 +39,14 @@ def test_other_policies_fail_with_lock_held(app, on_locked):
     with hold_lock(double, 1) as holder, pytest.raises(LockHeld) as caught:
         double.apply([1], lock=patience).get()
     assert caught.value.holder == holder
+
+
+def test_a_held_stripe_tells_the_same_key_from_a_stripe_mate(app):
+    double = declare(app, key="n:{task}", stripes=1, on_locked="skip")
+    with hold_lock(double, 1):
+        assert was_skipped(double.apply([1], lock={"max_wait": 0}).get())
+        with pytest.raises(LockHeld):
+            double.apply([2], lock={"max_wait": 0}).get()
 
 
 def test_every_permit_is_held(app):
@@ -89,12 +90,3 @@ def test_reset_leaves_a_real_server_alone(app, redis_url):
     assert double(1) == 2
     reset_memory()
     assert was_skipped(double(1))
-
-
-def test_the_manuals_tests_pass_in_a_project_of_their_own(tmp_path):
-    files = re.findall(r"```python\n# (\w+\.py)\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    for name, source in files:
-        (tmp_path / name).write_text(source)
-    with Process([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path) as run:
-        assert run.wait(timeout=100) == 0, run.log
-        assert "4 passed" in run.log

@@ -2,6 +2,8 @@
 
 import os
 
+from celery.signals import worker_process_init
+
 from celery_redislock import cached, signals, singleton_task
 from celery_redislock.metrics import enable_metrics
 from tests.support import Journal, make_app
@@ -12,6 +14,7 @@ journal = Journal()
 if "METRICS_PORT" in os.environ:
     for name in signals.__all__:
         getattr(signals, name).connect(lambda **_: 1 / 0, weak=False)
+    worker_process_init.connect(lambda **_: warmed(), weak=False)
     enable_metrics(port=os.environ["METRICS_PORT"])
     enable_metrics()
 
@@ -30,3 +33,8 @@ def reading(number):
 @cached(app=app, ttl=600)
 def square(number):
     return number * number
+
+
+@cached(app=app, name="warmed", ttl=600)
+def warmed():
+    return "as a child starts"

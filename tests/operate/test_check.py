@@ -115,6 +115,13 @@ def test_a_slow_link_is_judged_by_the_shortest_lease(app, monkeypatch, lease, le
     assert problems(app) == {(level, "latency")}
 
 
+def test_the_lease_of_plain_locks_counts_too(app_on, redis_url, monkeypatch):
+    pipeline = Server.pipeline
+    monkeypatch.setattr(Server, "pipeline", lambda *given: time.sleep(0.06) or pipeline(*given))
+    findings = check_locks(app_on(redis_url, redislock_lease=0.5))
+    assert [finding.level for finding in findings if finding.topic == "latency"] == ["error"]
+
+
 def test_memory_is_no_place_for_real_locks(app_on):
     assert problems(app_on("memory://")) == {("error", "connection")}
 

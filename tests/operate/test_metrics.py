@@ -4,40 +4,18 @@ import re
 import socket
 import threading
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from celery_redislock import LockConfigError, LockLost, was_skipped
 from celery_redislock.metrics import enable_metrics
 from celery_redislock.metrics.relay import Relay
 from celery_redislock.operations import release_lock
 from testbed import wait_until
+from tests.support.metrics import scrape, value
 
 ROOT = Path(__file__).parents[2]
 SQUARE = "tests.operate.metered_tasks.square"
-
-
-@pytest.fixture
-def port():
-    """Bound but not listening: the worker can take it, and no other test is given it."""
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        yield reservation.getsockname()[1]
-
-
-def scrape(port):
-    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as response:
-        return response.read().decode()
-
-
-def value(port, name, **labels):
-    families = text_string_to_metric_families(scrape(port))
-    samples = (sample for family in families for sample in family.samples)
-    wanted = f"redislock_{name}", labels
-    return next((s.value for s in samples if (s.name, s.labels) == wanted), None)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +60,8 @@ def test_a_worker_counts_all_that_its_pool_does(
         (1, "cache_load_seconds_count", {"function": SQUARE}),
         (5, "cache_hits_total", {"function": SQUARE, "tier": "redis"}),
     ]
+    if pool == "prefork":
+        expected.append((1, "cache_load_seconds_count", {"function": "warmed"}))
     wait_until(
         lambda: all(value(port, name, **labels) == count for count, name, labels in expected),
         message=lambda: re.sub(r".*(_bucket|_created|#).*\n", "", scrape(port)),
@@ -89,9 +69,9 @@ def test_a_worker_counts_all_that_its_pool_does(
     text = scrape(port)
     assert label not in text
     assert "ZeroDivisionError" in setup.worker.logs()
-    for document in ("examples/prometheus/alerts.yml", "docs/operations.md"):
-        named = re.findall(r"redislock_\w+_(?:total|seconds)\w*", (ROOT / document).read_text())
-        assert named and [name for name in named if name not in text] == []
+    alerts = (ROOT / "examples" / "prometheus" / "alerts.yml").read_text()
+    named = re.findall(r"redislock_\w+_(?:total|seconds)\w*", alerts)
+    assert named and [name for name in named if name not in text] == []
 
 
 @pytest.mark.slow

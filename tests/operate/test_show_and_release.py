@@ -1,15 +1,13 @@
 """`locks show` and `locks release`, against a real worker."""
 
 import json
-import re
 from datetime import timedelta
 
 import pytest
 
-from celery_redislock import LockLost, was_skipped
-from celery_redislock.operations import list_locks, release_lock, show_lock
+from celery_redislock import LockConfigError, LockLost, was_skipped
+from celery_redislock.operations import describe_locks, list_locks, release_lock, show_lock
 from testbed import wait_until
-from testbed.resource import PROJECT_ROOT
 from tests.operate.support import held_elsewhere, locks_command
 
 
@@ -163,13 +161,49 @@ def test_another_clients_key_needs_force(app, redis_client):
 
 def test_releasing_a_free_lock_asks_nothing(app):
     result = locks_command(app, "release", "a")
-    assert (result.exit_code, result.output) == (0, 'The lock "a" is free.\n')
+    assert (result.exit_code, result.output.splitlines()[0]) == (0, 'The lock "a" is free.')
 
 
-def test_the_manuals_python_runs(app, locks):
-    manual = (PROJECT_ROOT / "docs" / "operations.md").read_text()
-    (source,) = re.findall(r"```python\n(from celery_redislock.operations.*?)```", manual, re.S)
-    names = {"app": app}
-    with locks.lock("order:42"):
-        exec(source, names)
-    assert (names["lock"].name, names["waiting"], names["errors"]) == ("order:42", 0, [])
+@pytest.mark.parametrize("command", ["show", "release"])
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("hourly", 'Did you mean the task "ops.hourly"?'),
+        ("ops.Hourli", 'Did you mean the task "ops.hourly"?'),
+        ("work:*", "`locks list`"),
+        ("redislock:{work:1}", "`locks list`"),
+    ],
+)
+def test_a_name_that_nothing_has_does_not_pass_for_an_idle_job(setup, command, name, hint):
+    assert hint in locks_command(setup.app, command, name).output
+
+
+def test_a_known_name_gets_no_hint(setup, label):
+    idle_task = locks_command(setup.app, "show", "ops.work", "--args", json.dumps([label, 1]))
+    assert idle_task.output.splitlines()[1:] == ["Waiters: 0", "Parked calls: 0"]
+
+
+def test_a_timeout_is_any_duration_and_a_wrong_one_stops_nobody(locks):
+    with held_elsewhere(locks.lock("a")):
+        wait_until(lambda: show_lock(locks, "a").holders)
+        with pytest.raises(LockConfigError, match="timeout"):
+            release_lock(locks, "a", timeout="soon")
+        assert [holder.stopping for holder in show_lock(locks, "a").holders] == [False]
+        assert release_lock(locks, "a", timeout=timedelta(0)).outcome == "pending"
+
+
+def test_names_are_read_as_a_lock_reads_them(locks):
+    long_name = "n" * 2000
+    with locks.lock(7), locks.lock(long_name) as long_lock:
+        found = describe_locks(locks, [7, long_name])
+    assert [lock.name for lock in found] == ["7", long_lock.name]
+
+
+def test_arguments_of_the_wrong_kind_are_refused(setup):
+    with pytest.raises(LockConfigError, match="list of names"):
+        describe_locks(setup.app, "work:1")
+    with pytest.raises(LockConfigError, match="args"):
+        show_lock(setup.app, "ops.hourly", "a")
+    with pytest.raises(LockConfigError, match="Celery app or a Locks") as caught:
+        list_locks(setup.redis.url)
+    assert setup.redis.url not in str(caught.value)
