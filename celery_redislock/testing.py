@@ -6,6 +6,7 @@ from typing import Any
 from uuid import uuid4
 
 from .cache.local import clear_all
+from .locks.holds import holds_of
 from .locks.lock import held_error
 from .process import current_caller
 from .storage import memory
@@ -21,6 +22,11 @@ __all__ = ["hold_lock", "reset_memory"]
 
 def reset_memory() -> None:
     """Empties `memory://`, and this process's copies of cache entries. It touches no server."""
+    # A lock that a failed test left held would let the next test in, because it is reentrant.
+    holds = holds_of(current_caller())
+    for keeper, name in list(holds):
+        if keeper.store.links[0].address.startswith("memory"):
+            keeper.release(holds.pop((keeper, name)))
     memory.reset_memory()
     clear_all()
 

@@ -2,7 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ..storage.layout import Layout
@@ -42,7 +43,7 @@ def lock_names(target: Any, pattern: str = "*") -> list[str]:
     if 2 * len(errors) >= len(store.links):
         raise errors[0]
     wanted = re.compile(fnmatch.translate(re.sub(r"[?\[]", r"[\g<0>]", pattern)))
-    return sorted(name for name in map(layout.name_of, keys) if name and wanted.match(name))
+    return sorted(name for name in _names(layout, keys) if name and wanted.match(name))
 
 
 def describe_locks(target: Any, names: Sequence[Name]) -> list[LockInfo]:
@@ -56,6 +57,12 @@ def describe_locks(target: Any, names: Sequence[Name]) -> list[LockInfo]:
         snapshots = store.inspect_many([store.keys(name) for name in batch], tickets=1)
         found += (lock for lock in map(lock_info, batch, snapshots) if lock.in_use)
     return found
+
+
+def _names(layout: Layout, keys: Iterable[bytes]) -> Iterator[str]:
+    for key in keys:
+        with suppress(UnicodeDecodeError):  # Another client's key, which no lock's name leads to.
+            yield layout.name_of(key)
 
 
 def _glob(layout: Layout, start: str) -> bytes:

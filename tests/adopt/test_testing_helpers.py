@@ -3,7 +3,7 @@
 import pytest
 from celery import Celery
 
-from celery_redislock import LockConfigError, LockHeld, cached, singleton_task, was_skipped
+from celery_redislock import LockConfigError, LockHeld, Locks, cached, singleton_task, was_skipped
 from celery_redislock.testing import hold_lock, reset_memory
 
 
@@ -84,9 +84,19 @@ def test_reset_forgets_periods_and_cache_entries(app):
     assert (double(1), load()) == (2, 2)
 
 
+def test_reset_frees_a_lock_that_a_test_left_held(app):
+    double = declare(app, key="n")
+    assert Locks.for_app(app).lock("n").acquire()
+    reset_memory()
+    with hold_lock(double, 1):
+        assert was_skipped(double(1))
+
+
 def test_reset_leaves_a_real_server_alone(app, redis_url):
     app.conf.redislock_url = redis_url
     double = declare(app, once_per=3600)
     assert double(1) == 2
-    reset_memory()
+    with Locks.for_app(app).lock("n") as lock:
+        reset_memory()
+        assert lock.held
     assert was_skipped(double(1))

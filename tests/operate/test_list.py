@@ -187,3 +187,9 @@ def test_on_a_terminal_watch_redraws_what_fits(redis_url, redis_client):
     with Process([sys.executable, "-c", on_terminal, *WATCH], env=env) as watch:
         watch.wait_for_log("and 44 more", timeout=90)
         wait_until(lambda: watch.log.count("\x1b[2J") >= 2)
+
+
+def test_a_key_that_is_not_text_hides_no_other_lock(app, locks, redis_client):
+    redis_client.set(b"redislock:{caf\xe9}", "theirs")
+    with locks.lock("ours"):
+        assert [lock.name for lock in list_locks(app)] == ["ours"]
