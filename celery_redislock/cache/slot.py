@@ -138,8 +138,9 @@ class Slot:
     def _fill(self) -> Entry:
         """Waits for another's load, or loads."""
         lock = self._lock()
+        lock_key = self.store.locks.keeper.store.keys(lock.name)[0]
         try:
-            while not _take(lock):
+            while not self.store.lock_outages.ask(lock_key, _take, lock):
                 if entry := self._hit():
                     return entry
         except LockUnavailable as error:

@@ -60,6 +60,8 @@ class CacheStore:
         self.flights = Flights()
         self.refreshes = Refreshes()
         self.outages = Outages(self.link)
+        #: Apart, because a Redis that grants no lock may still serve entries.
+        self.lock_outages = Outages(self.locks.keeper.store.links[0])
 
     def live_tier(self) -> LocalTier:
         if self.tier.ended:

@@ -2,6 +2,7 @@ import pytest
 
 from celery_redislock import BloomFilter, LockUnavailable
 from celery_redislock.storage.server import Server
+from celery_redislock.timing.keeper import Keeper
 from testbed import wait_until
 from tests.cache.support import ENTRY, LOCK, Database, make_stale, wait_for_followers
 
@@ -60,6 +61,17 @@ def test_a_hung_redis_is_not_asked_by_every_reader(new_app, own_redis, monkeypat
     for method in ("run", "command"):
         monkeypatch.setattr(Server, method, lambda *args: pytest.fail("Redis was asked"))
     assert (row(2), 2 in ids) == ("old", True)
+
+
+@pytest.mark.slow
+def test_hung_locks_are_not_asked_by_every_miss(new_app, own_redis, redis_url, monkeypatch):
+    monkeypatch.setattr("celery_redislock.cache.outages._COOL_OFF", 600)
+    database = Database()
+    row = database.cached(new_app(own_redis.url, redislock_cache_url=redis_url))
+    own_redis.freeze()
+    assert row(1) == "old"
+    monkeypatch.setattr(Keeper, "acquire", lambda *args: pytest.fail("the locks were asked"))
+    assert (row(2), row(2), database.loads) == ("old", "old", [1, 2])
 
 
 def test_a_full_redis_still_answers_and_evicts(new_app, own_redis):

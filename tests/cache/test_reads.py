@@ -88,14 +88,14 @@ def test_functions_from_one_factory_are_each_refreshed(app, redis_client):
 
 def test_the_task_goes_straight_into_a_beat_schedule(app, tmp_path):
     database = Database()
-    row = database.cached(app, name="shop.row")
+    row = database.cached(app, name="shop.scheduled")
     app.conf.task_always_eager = True
     app.conf.beat_schedule = {"row": {"task": row.task, "schedule": 600, "args": [1]}}
     for _ in range(2):  # The second reads the file that the first has written.
         beat = PersistentScheduler(app=app, schedule_filename=str(tmp_path / "beat"))
         beat.apply_async(beat.schedule["row"])
         beat.close()
-    assert (database.loads, json.dumps(row.task)) == ([1], '"shop.row"')
+    assert (database.loads, json.dumps(row.task)) == ([1], '"shop.scheduled"')
     row.task.rate_limit = "1/s"
     assert app.tasks[row.task].rate_limit == "1/s"
 
