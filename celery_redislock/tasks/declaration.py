@@ -18,6 +18,7 @@ from ..values.keys import compile_key
 from ..values.names import job_of, striped
 from ..values.options import CALL_PARSERS, TASK_PARSERS, TaskOptions, check_combination, parse
 from ..values.text import closest, quoted
+from .apps import app_identity
 from .policies import POLICIES
 
 OPTION_NAMES = ("key", "only_if", *TASK_PARSERS)
@@ -90,6 +91,10 @@ class Declaration:
     @cached_property
     def options(self) -> TaskOptions:
         return self._checked(TaskOptions(**app_defaults(self.app, self.name) | self._declared))
+
+    @cached_property
+    def app_identity(self) -> str:
+        return app_identity(self.app)
 
     def options_for(self, overrides: Any) -> TaskOptions:
         """With one call's `lock=`."""

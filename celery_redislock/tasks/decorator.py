@@ -10,7 +10,7 @@ from celery.local import Proxy
 from ..values.errors import LockConfigError
 from ..values.keys import Key
 from ..values.options import Duration, OnLocked, OnLost, OnUnavailable
-from .declaration import OPTION_NAMES, Declaration, attribute_options, refuse_near_misses
+from .declaration import OPTION_NAMES, Declaration, refuse_near_misses
 from .task import SingletonTask
 
 
@@ -80,8 +80,9 @@ def singleton_task(*functions: Any, app: Any = None, base: Any = None, **options
             )
         name = options.get("name") or f"{function.__module__}.{function.__name__}"
         refuse_near_misses(name, options)
-        given = attribute_options(base) | {n: options[n] for n in OPTION_NAMES if n in options}
-        Declaration(name, function, bool(options.get("bind")), given)
+        if base is None:  # What a base adds is known only once Celery has built the task.
+            given = {option: options[option] for option in OPTION_NAMES if option in options}
+            Declaration(name, function, bool(options.get("bind")), given)
 
         kind = _AppTask if base is None else _with_lock(base)
         if app is None:

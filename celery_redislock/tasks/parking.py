@@ -11,8 +11,10 @@ from ..storage.calls import LARGEST_PARKED, MOST_PARKED, Parked
 from ..storage.link import Keys
 from ..storage.records import Offer
 from ..timing.keeper import Keeper
+from ..timing.lease import Lease
 from ..values.errors import LockConfigError, LockHeld, LockUnavailable
 from ..values.text import printable, quoted
+from .apps import is_ours
 from .declaration import Target
 from .envelope import FORMAT_VERSION, Envelope
 from .headers import CALL_HEADER, LOCK_HEADER
@@ -51,7 +53,7 @@ def park(
         "message": header["message"],
         "id": header["id"],
         "task": task.name,
-        "app": task.app.main,
+        "app": task._declaration.app_identity,
         "job": target.job,
         "kind": kind,
         "limit": options.limit,
@@ -85,11 +87,6 @@ def park(
 
 def milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
-
-
-def is_ours(app: Any, about: dict[str, Any]) -> bool:
-    """Another app may share the locks, but not the broker or the result backend."""
-    return about.get("task") in app.tasks or about.get("app") == app.main
 
 
 def hand_off(app: Any, keeper: Keeper, offers: Iterable[Offer], producer: Any = None) -> None:
@@ -137,6 +134,18 @@ def _settle_later(
         lambda store, timeout: store.settle(keys, job, message, action, ttl, b"", timeout),
         _KEEP_TRYING,
     )
+
+
+class OutlivedLease(Lease):
+    """Of a shared run that goes on without its lock. The sweep would take it for dead."""
+
+    __slots__ = ()
+
+    def mark_lost(self, reason: str) -> None:
+        if self.lost is None and (call := self.call) is not None:
+            keeper = self.task._declaration.keeper
+            _settle_later(keeper, self.keys, call.job, call.message, "unwatch")
+        super().mark_lost(reason)
 
 
 def _undeliverable(app: Any, envelope: Envelope, ticket: dict[str, Any]) -> Exception | None:

@@ -15,7 +15,8 @@ from ..storage.records import Holder
 from ..timing.keeper import Keeper
 from ..values.errors import LockUnavailable
 from ..values.text import printable, quoted
-from .parking import hand_off, is_ours
+from .apps import is_ours
+from .parking import hand_off
 
 _PAUSE = 0.25
 #: Asking every slot of a cluster takes longer, so it is done less often.
@@ -28,6 +29,8 @@ class Sweeper:
         self._app, self._keeper, self._calls = app, keeper, calls
         self._stopped = threading.Event()
         self._pause = _PAUSE
+        #: The locks whose trouble has been logged, so that it is not logged at every sweep.
+        self._failing: set[Keys] = set()
 
     def start(self) -> None:
         start_thread("sweeper", self._run)
@@ -41,6 +44,7 @@ class Sweeper:
         due = self._calls.due(str(self._app.main))
         spent = monotonic() - started
         self._pause = min(max(_PAUSE, spent * _PAUSE_PER_SECOND_SPENT), _LONGEST_PAUSE)
+        self._failing.intersection_update(due)
         return sum(self._look_after(keys, producer) for keys in due) > 0
 
     def _look_after(self, keys: Keys, producer: Any) -> bool:
@@ -50,11 +54,11 @@ class Sweeper:
             for orphan in orphans:
                 if is_ours(self._app, orphan.about):
                     self._fail(keys, orphan, producer)
-        except LockUnavailable:
-            raise
         except Exception:  # One lock's trouble must not hold up the others.
-            name = quoted(self._keeper.store.layout.name_of(keys[0]))
-            logger.exception("The sweep of the lock %s failed, and will be repeated.", name)
+            if keys not in self._failing:
+                self._failing.add(keys)
+                name = quoted(self._keeper.store.layout.name_of(keys[0]))
+                logger.exception("The sweep of the lock %s failed, and will be repeated.", name)
             return False
         return any(is_ours(self._app, offer.ticket) for offer in offers)
 
@@ -85,5 +89,5 @@ class Sweeper:
             logger.error("%s", printable(message))
             if stores:
                 backend.mark_as_failure(about["id"], WorkerLostError(message))
-        _, offers = store.settle(keys, about["job"], about["message"], "mourned")
+        _, offers = store.settle(keys, about["job"], about["message"], "unwatch")
         hand_off(self._app, self._keeper, offers, producer)

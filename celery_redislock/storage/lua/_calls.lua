@@ -11,6 +11,7 @@ local DAY = 86400000
 local MOST_OFFERS, MOST_OFFER_BYTES, MOST_DOUBLINGS = 100, 8 * 1024 * 1024, 6
 
 local function message_key(message) return lock .. ':message:' .. message end
+local function storing_key(message) return lock .. ':storing:' .. message end
 local function claim_key(job) return lock .. ':queued:' .. job end
 local function joiners_key(job) return lock .. ':joiners:' .. job end
 
@@ -158,7 +159,9 @@ local function dispatch(held, prompt, body_at_hand)
   local watched = redis.call('HKEYS', shared)
   if first or #watched > 0 then next_sweep = math.min(next_sweep, next_expiry(held)) end
   for _, message in ipairs(watched) do
-    if not running(held, message) then next_sweep = math.min(next_sweep, now()) end
+    if not running(held, message) then
+      next_sweep = math.min(next_sweep, now() + math.max(redis.call('PTTL', storing_key(message)), 0))
+    end
   end
   if next_sweep < math.huge then
     redis.call('ZADD', due_index, next_sweep, lock)

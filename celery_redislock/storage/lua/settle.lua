@@ -10,7 +10,7 @@
 --   unsent    its publish failed
 --   decline   this worker cannot publish the offer, and leaves it to another
 --   copied    it is published although it may also be parked
---   mourned   the result of its dead run is stored
+--   unwatch   the sweep need not give its shared run a result: it has one, or will store its own
 -- Returns {status, offers}. The status is 'finished', 'copy', 'ending', 'shared' or 'ok'.
 
 --#include _clock
@@ -57,7 +57,7 @@ function actions.disown()
     info.job, info.shareable = nil, nil
     rewrite_holder(holder, string.match(holder.record, '^[^{]*') .. cjson.encode(info), limit)
   end
-  redis.call('HDEL', shared, message)
+  actions.unwatch()
   return actions.withdraw()
 end
 
@@ -84,7 +84,10 @@ end
 
 function actions.copied() note_message(message, 'copied', 1) end
 
-function actions.mourned() redis.call('HDEL', shared, message) end
+function actions.unwatch()
+  redis.call('HDEL', shared, message)
+  redis.call('DEL', storing_key(message))
+end
 
 local status = actions[action]() or 'ok'
 if action == 'unsent' or action == 'decline' or action == 'copied' then

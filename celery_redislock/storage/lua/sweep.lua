@@ -9,6 +9,7 @@
 local held, orphans = holders(), {}
 local watched = redis.call('HGETALL', shared)
 for i = 1, #watched, 2 do
-  if not running(held, watched[i]) then orphans[#orphans + 1] = watched[i + 1] end
+  local lives = running(held, watched[i]) or redis.call('EXISTS', storing_key(watched[i])) == 1
+  if not lives then orphans[#orphans + 1] = watched[i + 1] end
 end
 return { dispatch(held), orphans }
