@@ -4,16 +4,18 @@ Any two majorities share a server. So there is one holder, each token passes the
 and what a majority has recorded is found by asking any majority.
 """
 
+import itertools
+import json
 import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ..values.errors import LockUnavailable
 from ..values.periods import LastRun
+from ..values.text import compact_json
 from .fanout import Fanout, Replies
 from .layout import Layout
 from .link import Keys, ScriptCall
@@ -24,6 +26,7 @@ from .store import (
     ACQUIRE,
     GONE,
     INSPECT,
+    RELEASE,
     RENEW,
     RENEWED,
     SETTLE,
@@ -44,6 +47,9 @@ UNDO = Script("quorum_undo")
 _BATCH_SIZE = 200
 #: The longest random pauses, in seconds, between the tries of a bid that split the vote.
 _SPLIT_PAUSES = (0.002, 0.005, 0.02, 0.05, 0.1)
+_CLEANUP_TIMEOUT = 0.25
+#: See _sequence.lua.
+_sequence = itertools.count(1)
 
 
 class QuorumStore:
@@ -65,16 +71,18 @@ class QuorumStore:
         return self.layout.lock_key(name), self.layout.root
 
     def acquire(self, bid: Bid) -> int | Answer:
+        is_first = bid.owner not in self._arrivals and _token_of(bid) is None
         if bid.channel:  # The line settles a split vote.
             arrival = self._arrivals.setdefault(bid.owner, time.time_ns() // 1000)
-            return self._vote(bid, bid_terms(bid, arrival))[0]
+            return self._vote(bid, bid_terms(bid, arrival), is_first)[0]
         # Rivals that split the vote each see the other as the holder, and would all give up.
         for pause in _SPLIT_PAUSES:
-            answer, is_final = self._vote(bid, bid_terms(bid, b""))
+            answer, is_final = self._vote(bid, bid_terms(bid, b""), is_first)
             if is_final:
                 return answer
+            is_first = False
             time.sleep(random.uniform(0, pause))
-        return self._vote(bid, bid_terms(bid, b""))[0]
+        return self._vote(bid, bid_terms(bid, b""), is_first)[0]
 
     def renew(self, bids: Sequence[Bid], timeout: float) -> list[int | LockUnavailable]:
         results: list[int | LockUnavailable] = []
@@ -144,7 +152,7 @@ class QuorumStore:
         for server in self.links:
             server.close()
 
-    def _vote(self, bid: Bid, terms: Command) -> tuple[int | Answer, bool]:
+    def _vote(self, bid: Bid, terms: Command, is_first: bool) -> tuple[int | Answer, bool]:
         """The merged answer, and whether asking again at once would get the same."""
         script, args = (ACQUIRE, terms) if bid.call is None else (START, terms + bid.call)
         replies, problem = self._fanout.ask(script, [(bid.keys, args)], None, self._is_decided)
@@ -156,7 +164,13 @@ class QuorumStore:
         tokens = [answer.number for answer in answers if answer.status == "granted"]
         finished = next((answer for answer in answers if answer.status == "finished"), None)
         if len(tokens) >= self._majority and finished is None:
-            token = self._agree_on_token(bid, tokens, everywhere=len(tokens) == len(answers))
+            token = max(tokens)
+            # An earlier vote's undo may still be on its way, and only a confirmation stops it.
+            if not is_first or tokens.count(token) < len(answers):
+                self._confirm(bid, token)
+            for index, reply in enumerate(replies):
+                if reply is not None and not _is_grant(reply[0]):
+                    self._take(index, [(bid, token)], _CLEANUP_TIMEOUT)
             self._arrivals.pop(bid.owner, None)
             if not any(answer.now for answer in answers):
                 return token, True
@@ -164,7 +178,8 @@ class QuorumStore:
 
         if tokens or len(answers) < len(replies):
             # A server that has not answered may still grant.
-            self._fanout.ask(UNDO, [(bid.keys, terms)], 0.25 if problem else None)
+            undo = bid.keys, (*terms, next(_sequence))
+            self._fanout.ask(UNDO, [undo], _CLEANUP_TIMEOUT if problem else None)
         if problem:
             raise self._no_majority(problem)
         if finished is not None:
@@ -177,20 +192,25 @@ class QuorumStore:
         return _with_records(chosen, answers), votes >= self._majority
 
     def _is_decided(self, replies: Replies) -> bool:
-        grants = [type(r[0]) is int or r[0][0] == b"granted" for r in replies if r is not None]
+        grants = [_is_grant(reply[0]) for reply in replies if reply is not None]
         return grants.count(True) >= self._majority or grants.count(False) >= self._veto
 
-    def _agree_on_token(self, bid: Bid, tokens: list[int], everywhere: bool) -> int:
+    def _confirm(self, bid: Bid, token: int) -> None:
         """A token is only handed out once it is the floor on a majority."""
-        token = max(tokens)
-        if everywhere and tokens.count(token) == len(tokens):
-            return token
         replies, problem = self._fanout.ask(
             CONFIRM, [_confirmation(bid, token)], None, lambda r: r.count([1]) >= self._majority
         )
         if replies.count([1]) < self._majority:
             raise self._no_majority(problem or "a server took its grant back or fell silent")
-        return token
+
+    def _take(self, server: int, held: Sequence[tuple[Bid, int]], timeout: float) -> None:
+        """Taking a server that lacks a held lock lets it outlive another server's failure."""
+        calls = [_confirmation(bid, token, b"take") for bid, token in held]
+        self._fanout.ask(CONFIRM, calls, timeout, only=[server])
+        # The holder's release may have come first.
+        if ended := [bid for bid, _ in held if getattr(bid, "ended", False)]:
+            calls = [(bid.keys, release_request(bid, None, False)[1]) for bid in ended]
+            self._fanout.ask(RELEASE, calls, timeout, only=[server])
 
     def _renew_batch(self, bids: Sequence[Bid], timeout: float) -> list[int | LockUnavailable]:
         def ballots(replies: Replies) -> list[tuple[int, ...]]:
@@ -202,19 +222,18 @@ class QuorumStore:
 
         replies, problem = self._fanout.ask(RENEW, list(map(renewal, bids)), timeout, decided)
         undecided = self._no_majority(problem or "too few of those that answer have the lock")
-        results: list[int | LockUnavailable] = []
-        repairs = []
-        for bid, votes in zip(bids, ballots(replies), strict=True):
-            verdict = self._renewal_verdict(votes)
-            results.append(undecided if verdict is None else verdict)
-            # Taking the servers that lack the lock lets it outlive the next one's failure.
-            token = getattr(bid, "token", None)
-            if token and verdict in (RENEWED, None) and RENEWED in votes and GONE in votes:
-                repairs.append(_confirmation(bid, token))
-        if repairs:
-            with suppress(LockUnavailable):
-                self._ask(CONFIRM, repairs, timeout / 2)
-        return results
+        votes = ballots(replies)
+        verdicts = list(map(self._renewal_verdict, votes))
+        for server, answers in enumerate(replies):
+            lacking = [
+                (bids[i], token)
+                for i, answer in enumerate(answers or ())
+                if answer == GONE and RENEWED in votes[i] and verdicts[i] in (RENEWED, None)
+                if (token := _token_of(bids[i])) is not None
+            ]
+            if lacking:
+                self._take(server, lacking, timeout / 2)
+        return [undecided if verdict is None else verdict for verdict in verdicts]
 
     def _renewal_verdict(self, votes: tuple[int, ...]) -> int | None:
         if STOPPED in votes:
@@ -259,8 +278,19 @@ class QuorumStore:
         )
 
 
-def _confirmation(bid: Bid, token: int) -> ScriptCall:
-    return bid.keys, (bid.owner, bid.ttl, token, bid.about)
+def _is_grant(reply: Any) -> bool:
+    return type(reply) is int or reply[0] == b"granted"
+
+
+def _token_of(bid: Bid) -> int | None:
+    """None before the grant, and in the parent that stands in for the holder."""
+    return getattr(bid, "token", None)
+
+
+def _confirmation(bid: Bid, token: int, take: bytes = b"") -> ScriptCall:
+    sequence = next(_sequence)
+    about = compact_json(json.loads(bid.about) | {"sequence": sequence})
+    return bid.keys, (bid.owner, bid.ttl, token, about, sequence, take)
 
 
 def _rival(refusal: Answer) -> tuple[str | None, ...]:

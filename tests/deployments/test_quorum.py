@@ -6,6 +6,9 @@ import time
 import pytest
 
 from celery_redislock import LockConfigError, LockLost, Locks, LockUnavailable
+from celery_redislock.storage.fanout import Fanout
+from celery_redislock.storage.quorum import CONFIRM, UNDO
+from celery_redislock.storage.store import RENEW
 from testbed import FaultyProxy, RedisServer, wait_until
 from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
 
@@ -26,6 +29,28 @@ def new_locks(servers, locks_at):
 
 def holding(servers):
     return [server.client.exists(KEY) for server in servers]
+
+
+@pytest.fixture
+def after(monkeypatch):
+    """Calls `then(keys, args)` after each request for that script, in any quorum store."""
+
+    def watch(script, then):
+        ask = Fanout.ask
+
+        def watched(fanout, asked, calls, *args, **options):
+            replies = ask(fanout, asked, calls, *args, **options)
+            if asked is script:
+                then(*calls[0])
+            return replies
+
+        monkeypatch.setattr(Fanout, "ask", watched)
+
+    return watch
+
+
+def arrive_late(server, script, keys, args):
+    server.client.eval(script.source, len(keys), *keys, *args)
 
 
 @pytest.mark.parametrize("fault", ["stop", "freeze"])
@@ -49,6 +74,81 @@ def test_a_partial_grant_is_undone(servers, new_locks):
         server.client.set(KEY, "another", px=60_000)
     assert not is_free(new_locks(), "a")
     wait_until(lambda: holding(servers) == [1, 1, 0], 10)
+
+
+@pytest.mark.parametrize("tokens_agree", [False, True])
+def test_a_late_undo_does_not_take_a_later_grant_away(servers, new_locks, after, tokens_agree):
+    undone = []
+
+    def let_the_other_go(*request):
+        undone.append(request)
+        for server in servers:
+            server.client.delete(KEY)
+            if tokens_agree:
+                server.client.set("redislock:token", 5 * 10**15)
+
+    for server in servers[1:]:
+        server.client.set(KEY, "another", px=60_000)
+    after(UNDO, let_the_other_go)
+    with new_locks().lock("a", max_wait=30):
+        for server in servers:
+            arrive_late(server, UNDO, *undone[0])
+        assert not is_free(new_locks(), "a")
+
+
+def test_a_late_confirmation_does_not_bring_an_old_token_back(servers, new_locks, monkeypatch):
+    """The bidder is cut off after its grants, and what it sent arrives once another has held."""
+    locks, rival, tokens = new_locks(), new_locks(), []
+    fanout = locks.keeper.store._fanout
+    ask = fanout.ask
+
+    def cut_off(script, calls, *args, **options):
+        if script is not CONFIRM:
+            return ask(script, calls, *args, **options)
+        monkeypatch.undo()
+        tokens.append(take_turn(rival, "a"))
+        wait_until(lambda: not any(holding(servers)))
+        for server in servers:
+            arrive_late(server, CONFIRM, *calls[0])
+        return [None] * 3, "timed out"
+
+    monkeypatch.setattr(fanout, "ask", cut_off)
+    with rival.lock("a"):
+        waiter = in_thread(lambda: take_turn(locks, "a", lease=1.5))
+        wait_for_waiters(rival, "a", 1)
+    assert waiter.result(60) > tokens[0]
+
+
+def test_a_renewal_that_crosses_the_release_takes_no_server_again(servers, new_locks, after):
+    voted, released = threading.Event(), threading.Event()
+    locks = new_locks()
+
+    def stall(*_):
+        if not holding(servers)[0]:
+            voted.set()
+            released.wait(30)
+
+    after(RENEW, stall)
+    with locks.lock("a", lease=3):
+        wait_until(lambda: all(holding(servers)))
+        servers[0].client.delete(KEY)
+        assert voted.wait(30)
+    released.set()
+    tick_is_over = threading.Event()
+    locks.keeper.watchdog.repeat(lambda *_: tick_is_over.set(), 30)
+    assert tick_is_over.wait(30)
+    wait_until(lambda: not any(holding(servers)), 1)
+
+
+def test_a_holder_takes_a_server_that_came_free_during_its_bid(
+    servers, new_locks, after, monkeypatch
+):
+    monkeypatch.setattr("celery_redislock.storage.fanout._COURTESY", 30)  # Hear its refusal.
+    servers[0].client.set(KEY, "another", px=60_000)
+    after(CONFIRM, lambda _, args: b"take" in args or servers[0].client.delete(KEY))
+    with new_locks().lock("a", renew=False) as lock:
+        wait_until(lambda: all(holding(servers)), 10)
+        assert {int(server.client.get(KEY).split()[1]) for server in servers} == {lock.token}
 
 
 def test_a_server_that_wakes_up_late_keeps_no_grant(servers, new_locks):

@@ -1,12 +1,14 @@
 -- A bid that won only a minority gives the lock back, and a waiter returns to its place in line.
 --
--- ARGV  as in acquire.lua
+-- ARGV  1-7 as in acquire.lua   8 sequence number
 
 --#include _clock
 --#include _lease
+--#include _sequence
 
 local owner, channel, wait_ttl = ARGV[1], ARGV[5], tonumber(ARGV[6])
-if not find_holder(holders(), owner) then return 0 end
+local mine = find_holder(holders(), owner)
+if not mine or is_newer(mine.record, ARGV[8]) then return 0 end
 
 redis.call('DEL', lock)
 local place = channel .. owner
