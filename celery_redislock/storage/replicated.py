@@ -24,8 +24,10 @@ class ReplicatedStore(RedisStore):
             try:
                 self._await_replicas(bid)
             except LockUnavailable:
-                with suppress(LockUnavailable):
-                    self.release(bid)
+                # A waiter bids again as the same owner, and a late release would end that grant.
+                if not bid.channel:
+                    with suppress(LockUnavailable):
+                        self.release(bid)
                 raise
         return reply
 

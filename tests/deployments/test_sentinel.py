@@ -120,3 +120,24 @@ def test_min_replicas_grants_only_what_a_replica_has(started, locks_at):
     with pytest.raises(LockUnavailable, match="Only 0 replicas"):
         locks.lock("a", lease=0.6).acquire(blocking=False)
     assert not primary.client.exists(KEY)
+
+
+def test_a_waiter_sends_no_release_that_could_arrive_after_its_grant(
+    started, locks_at, monkeypatch
+):
+    primary, replica = started(RedisServer()), started(RedisServer())
+    replica.follow(primary)
+    locks, releases = locks_at(primary.url, min_replicas=1), []
+    store = locks.keeper.store
+    release = store.release
+    monkeypatch.setattr(store, "release", lambda *args: releases.append(args) or release(*args))
+    with locks_at(primary.url).lock("a"):
+        waiter = in_thread(lambda: take_turn(locks, "a", lease=1.5))
+        wait_for_waiters(locks, "a", 1)
+        replica.freeze()
+    wait_until(
+        lambda: primary.client.info("commandstats").get("cmdstat_wait", {}).get("calls", 0) > 1
+    )
+    replica.thaw()
+    assert waiter.result(30)
+    assert len(releases) == 1
