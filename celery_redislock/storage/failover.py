@@ -21,6 +21,8 @@ SHORT_TIMEOUT = 0.25
 
 class Finder(Protocol):
     address: str
+    #: Whether its servers may share no data, so that each can have a holder of the same lock.
+    independent: bool
 
     def find(self, current: Server | None, failed: bool, timeout: float) -> Server:
         """The primary. `failed` says that `current` has not served a request."""
@@ -54,6 +56,8 @@ class FailoverLink:
     def run_many(
         self, script: Script, calls: Sequence[ScriptCall], timeout: float | None = None
     ) -> list[Any]:
+        if self._finder.independent:  # No lock is renewed on a server that others have left.
+            self._recheck_at = 0.0
         try:
             server = self._primary(timeout)
         except LockUnavailable as error:
@@ -116,9 +120,10 @@ class FailoverLink:
         try:
             found = self._current = self._finder.find(previous, failed, timeout or DEFAULT_TIMEOUT)
         finally:
-            self._recheck_at = started + max(
-                _RECHECK_AFTER, (monotonic() - started) / _LOOKING_SHARE
-            )
+            # A search waits longer than a recheck does, and says nothing about what one costs.
+            spent = monotonic() - started
+            share = 1 if failed or previous is None else _LOOKING_SHARE
+            self._recheck_at = started + _RECHECK_AFTER + spent / share
         if previous is not None and previous is not found:
             previous.close()
         return found
@@ -126,6 +131,8 @@ class FailoverLink:
 
 class FirstPrimary:
     """A broker's failover list. Every process takes the first primary in it, so that all agree."""
+
+    independent = True
 
     def __init__(self, servers: Sequence[Server]) -> None:
         self.address = ";".join(server.address for server in servers)

@@ -18,6 +18,8 @@ from .server import Server
 
 
 class Sentinels:
+    independent = False
+
     def __init__(
         self,
         name: str,
