@@ -29,6 +29,8 @@ _SCHEMES = {
 }
 _SENTINEL_PORT = 26379
 _NEXT_URL = r"\s*(?=[A-Za-z+]+://)"
+#: An @ in the query ends a password that had a ? in it, except in a credential or a file's name.
+_STRAY_AT = re.compile(r"(^|&)(?!(\w*(password|username)|ssl_\w+)=)[^&]*@")
 _ESCAPE_HINT = "Write / ? # @ in a password as %2F %3F %23 %40."
 
 
@@ -68,19 +70,22 @@ def _dial(url: str) -> Dial:
     url = f"{_SCHEMES[scheme]}://{url.strip().partition('://')[2]}"
     try:
         parts, settings = urlsplit(url), dict(redis.connection.parse_url(url))
+        settings.get("host", "").encode("idna")  # As the resolver will.
     except ValueError:
-        raise _invalid(f"Check its port and its options. {_ESCAPE_HINT}") from None
+        raise _invalid(f"Check its host, its port and its options. {_ESCAPE_HINT}") from None
     kind = settings.pop("connection_class", redis.Connection)
     if parts.scheme == "unix":
         settings.setdefault("db", settings.pop("virtual_host", 0))
-        if not parts.path or parts.hostname:
-            raise _invalid("A socket's path follows three slashes: unix:///run/redis.sock.")
+        if not parts.path or parts.netloc.rpartition("@")[2]:
+            raise _invalid(
+                f"A socket's path follows three slashes: unix:///run/redis.sock. {_ESCAPE_HINT}"
+            )
     elif not re.fullmatch(r"/*\d*/*", parts.path):
         raise _invalid(f"After the host comes the database's number. {_ESCAPE_HINT}")
     else:
         settings.setdefault("host", "localhost")
         settings.setdefault("port", _SENTINEL_PORT if scheme == "sentinel" else 6379)
-    if parts.fragment or re.search(r"(^|&)[^=]*@", parts.query):
+    if parts.fragment or _STRAY_AT.search(parts.query):
         raise _invalid(_ESCAPE_HINT)
     if parts.scheme == "rediss":
         # Celery also writes CERT_REQUIRED, and redis-py 5 checks no host name unless told to.
