@@ -5,6 +5,7 @@ import json
 import re
 import time
 from importlib import resources
+from pathlib import Path
 
 import pytest
 
@@ -67,6 +68,16 @@ def test_what_a_holder_writes(locks, redis_client, name, options, key):
     assert int(token) == lock.token == int(redis_client.get("redislock:token"))
     assert abs(int(since) / 1000 - time.time()) < 600
     assert "worker" in json.loads(about)
+
+
+def test_the_format_lists_every_key_that_a_script_names():
+    lua = resources.files("celery_redislock.storage") / "lua"
+    source = "".join(file.read_text() for file in lua.iterdir())
+    of_a_lock = re.findall(r"\b(?:lock|key|KEYS\[1\]) \.\. '(:\w+)", source)
+    of_a_shard = re.findall(r"KEYS\[2\] \.\. '(\w+)", source)
+    named = {"L" + end for end in of_a_lock} | {"S" + end for end in of_a_shard}
+    manual = (Path(__file__).parents[2] / "docs" / "format.md").read_text()
+    assert named == set(re.findall(r"`(L:\w+|S[a-z]+)", manual))
 
 
 def test_jobs():

@@ -1,0 +1,52 @@
+"""Real processes that are killed while they wait or hold a permit."""
+
+import sys
+
+import pytest
+
+from testbed import Process, wait_until
+from tests.locks.helpers import in_thread, is_free, snapshot, take_turn, wait_for_waiters
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("deployment", ["server", "cluster", "quorum"], indirect=True),
+]
+
+LEASE = 2
+HOLD = f"""
+import sys, time
+from celery_redislock import Locks
+
+url, prefix, limit = sys.argv[1:]
+Locks(url, prefix=prefix).lock("a", lease={LEASE}, limit=limit).acquire()
+time.sleep(600)
+"""
+
+
+def victim(deployment, label, limit=1):
+    return Process([sys.executable, "-c", HOLD, deployment.url, label, str(limit)])
+
+
+def test_a_killed_waiter_leaves_the_line_to_those_behind_it(deployment, locks, rival, label):
+    with locks.lock("a"), victim(deployment, label) as waiter:
+        wait_for_waiters(locks, "a", 1)
+        behind = in_thread(take_turn, rival, "a")
+        wait_for_waiters(locks, "a", 2)
+        waiter.kill()
+    assert behind.result(30)
+    assert is_free(locks, "a")
+
+
+def test_a_killed_holder_returns_its_permit_and_no_other(deployment, locks, rival, label):
+    limit = 1 if deployment.kind == "quorum" else 2
+    others = [locks.lock("a", limit=limit) for _ in range(limit - 1)]
+    assert all(lock.acquire() for lock in others)
+    with victim(deployment, label, limit) as holder:
+        wait_until(lambda: len(snapshot(locks, "a").holders) == limit, 60)
+        assert not rival.lock("a", limit=limit).acquire(timeout=LEASE * 1.2)
+        holder.kill()
+    seen = snapshot(locks, "a")
+    assert min(holder.expires for holder in seen.holders) <= seen.now + LEASE
+    assert take_turn(rival, "a", limit=limit) > max(holder.token for holder in seen.holders)
+    for lock in others:
+        lock.release()
