@@ -140,6 +140,8 @@ class Released(NamedTuple):
     offers: tuple[Offer, ...] | list[Offer] = ()
     #: Nothing was released: joiners wait, so release again with the outcome.
     wants_outcome: bool = False
+    #: Other callers share the result, so Redis has to hear when it is stored.
+    awaited: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -109,7 +109,7 @@ def parse_release(keys: Keys, reply: Any) -> Released:
         return _HELD if reply else _NOT_HELD
     if reply == b"joiners":
         return Released(False, wants_outcome=True)
-    return Released(bool(reply[0]), Offer.parse_all(keys, reply[1]))
+    return Released(bool(reply[0]), Offer.parse_all(keys, reply[1]), awaited=bool(reply[2]))
 
 
 class RedisStore:

@@ -16,7 +16,7 @@ from . import reports
 from .declaration import Declaration
 from .delivery import ARRIVAL, Delivery, finished_record_ttl
 from .envelope import Envelope
-from .parking import settle
+from .parking import OutlivedLease, settle
 from .policies import POLICIES
 from .skips import SkipMarker, skip_marker, skipping
 
@@ -73,6 +73,8 @@ class Call:
         self.accounted = False
         #: Redis says that it is storing its result, and has to hear when it has.
         self.ending = False
+        #: The same, because other callers share that result.
+        self.awaited = False
         #: The body called `replace()`; and it sent a retry or replacement for the same job.
         self.replaced = self.continued = False
 
@@ -99,14 +101,14 @@ class Call:
         if "sent" in header:
             about["sent"] = header["sent"]
         if header.get("shareable"):
-            about |= {"shareable": True, "app": task.app.main}
+            about |= {"shareable": True, "app": self.declaration.app_identity}
             if task.acks_late or getattr(task, "retry_on_worker_lost", False):
                 about["returns"] = True
 
         flags = "p" if self.has_period else ""
         if delivery.unmarked:
             flags += "n"
-        if header.get("shareable") and delivery.is_protected and options.on_lost == "interrupt":
+        if header.get("shareable") and delivery.is_protected:
             flags += "w"  # It is a retry, and others may have shared an earlier attempt.
         if self.policy.parks and not delivery.inline:
             flags += "od" if self._needs_debounce() else "o"
@@ -114,7 +116,8 @@ class Call:
                 flags += "l"
         reference = CallRef(job, self.message, flags)
         details = compact_json(about).encode()
-        self.lease = Lease(self.target.name, self.keys, options, details, reference, task, self.id)
+        kind = OutlivedLease if options.on_lost == "continue" and "shareable" in about else Lease
+        self.lease = kind(self.target.name, self.keys, options, details, reference, task, self.id)
         return self.lease
 
     def key_digest(self) -> str:
@@ -150,6 +153,8 @@ class Call:
     def after_result(self, state: str | None) -> None:
         if self.ending:
             self.settle("reopen" if self._may_return(state) else "done")
+        if self.awaited:
+            self.settle("unwatch")
 
     def _may_return(self, state: str | None) -> bool:
         """Whether the worker leaves the message unacknowledged, for the broker to send again."""

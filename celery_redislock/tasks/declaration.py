@@ -79,12 +79,12 @@ class Declaration:
 
     @classmethod
     def of(cls, task: Any) -> "Declaration":
-        """From a task or its class."""
-        kind = task if isinstance(task, type) else type(task)
+        kind = type(task)
         refuse_near_misses(task.name, _custom_attributes(kind))
-        run = inspect.getattr_static(kind, "run")
-        bound = not isinstance(run, staticmethod | classmethod)
-        declaration = cls(task.name, kind.run, bound, attribute_options(task))  # type: ignore[attr-defined]
+        # An annotation may replace `run`. A decorator also keeps the function as it was written.
+        body = "__wrapped__" if "_decorated" in vars(kind) else "run"
+        bound = not isinstance(inspect.getattr_static(kind, body), staticmethod | classmethod)
+        declaration = cls(task.name, getattr(kind, body), bound, _attribute_options(task))
         declaration.app = task._app
         return declaration
 
@@ -141,15 +141,13 @@ class Declaration:
         return options
 
 
-def attribute_options(task: Any) -> dict[str, Any]:
+def _attribute_options(task: Any) -> dict[str, Any]:
     """Read statically: Celery turns `key=lambda ...` into a method, which would get `self`."""
     options = {}
     for name in OPTION_NAMES:
         value = inspect.getattr_static(task, name, None)
-        if isinstance(value, staticmethod | classmethod):
+        if isinstance(value, staticmethod | classmethod | property | cached_property):
             value = getattr(task, name)
-        elif isinstance(value, property):
-            value = None if isinstance(task, type) else getattr(task, name)
         elif isinstance(value, FunctionType) and value.__code__.co_varnames[:1] == ("self",):
             value = value.__get__(task)
         options[name] = value

@@ -53,7 +53,11 @@ class Publisher:
 
     def publish(self, apply_async: Send, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         call = Outgoing(self._task, apply_async, args, kwargs, options)
-        keeper, plain, header = self._declaration.keeper, call.plain, call.header
+        try:
+            keeper, plain, header = self._declaration.keeper, call.plain, call.header
+        except LockUnavailable as error:  # `redislock_client` could not connect.
+            self._not_asked(error, monotonic())
+            return call.send()
         lock_options = self._declaration.options_for(call.overrides)
         policy, latest = POLICIES[lock_options.on_locked], lock_options.on_locked == "latest"
 

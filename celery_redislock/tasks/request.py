@@ -9,7 +9,7 @@ from celery.worker.request import Request
 from ..locks.locks import Locks
 from ..process import logger
 from .delivery import ARRIVAL, Deferred, Delivery
-from .headers import call_header
+from .headers import LOCK_HEADER, call_header
 from .parking import settle
 
 
@@ -28,6 +28,9 @@ class SingletonRequest(Request):  # type: ignore[misc]
         # The task sees neither. Properties reach it, and are not copied to later messages.
         arrival = {ARRIVAL: (self.content_type, monotonic())}
         self.request_dict["properties"] = self.request_dict["properties"] | arrival
+        # `send_task` makes a property of `lock=`, as of any option that it does not know.
+        if overrides := self.request_dict["properties"].get("lock"):
+            self.request_dict[LOCK_HEADER] = overrides
 
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         error = getattr(exc_info.exception, "exc", exc_info.exception)

@@ -223,5 +223,6 @@ class _Run:
         if released.wants_outcome:
             outcome = encode_outcome(call.task, value, error)
             released = call.keeper.release(lease, closing._replace(outcome=outcome))
+        call.awaited = released.awaited
         if released.offers:
             hand_off(call.task.app, call.keeper, released.offers)

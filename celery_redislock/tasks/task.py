@@ -1,14 +1,17 @@
 """The task class."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from celery import Task
 from celery.utils.imports import symbol_by_name
 
+from ..values.errors import LockConfigError
 from ..values.keys import Key
 from ..values.options import Duration, OnLocked, OnLost, OnUnavailable
+from .apps import is_borrowed
 from .call import running_call
 from .declaration import Declaration
 from .publish import Publisher, with_overrides
@@ -56,17 +59,25 @@ class SingletonTask(Task):  # type: ignore[misc]
 
     @classmethod
     def bind(cls, app: Any) -> Any:
+        declared_run = cls.run
         super().bind(app)
         if cls.track_started:
             # Celery would store STARTED before we know whether this delivery runs.
             cls._tracks_started, cls.track_started = True, False
-        if cls.name:
-            _ = Declaration.of(cls).options
+        # Not `app.tasks`, which would finalize the app.
+        for task in [task for task in app._tasks.values() if type(task) is cls]:
+            # `task_annotations` have replaced it. As in Celery, an earlier autoretry hides them.
+            if cls.run != declared_run and not hasattr(task, "_orig_run"):
+                del task.run
+                task.run = task.run
+            with _refused_unless_borrowed(task):
+                _ = Declaration.of(task).options
         return app
 
     def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
         # A worker that cannot lock must not start, or it would fail every call that it takes.
-        _ = self._declaration.options, self._declaration.keeper
+        with _refused_unless_borrowed(self):
+            _ = self._declaration.options, self._declaration.keeper
         request = symbol_by_name(self.Request)  # type: ignore[has-type]
         if not issubclass(request, SingletonRequest):
             self.Request = type("Request", (SingletonRequest, request), {})
@@ -117,6 +128,16 @@ class SingletonTask(Task):  # type: ignore[misc]
     @functools.cached_property
     def _publisher(self) -> Publisher:
         return Publisher(self)
+
+
+@contextmanager
+def _refused_unless_borrowed(task: SingletonTask) -> Iterator[None]:
+    """Another app's task must not stop this one. If it is called all the same, it fails."""
+    try:
+        yield
+    except LockConfigError:
+        if not is_borrowed(task):
+            raise
 
 
 def _locking(task: SingletonTask, body: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from celery import signals
 from celery.exceptions import Reject
 
 from celery_redislock import SingletonTask, current_lock
-from celery_redislock.signals import lock_contended, task_skipped
+from celery_redislock.signals import lock_contended, lock_released, task_skipped
 from tests.support import Journal, make_app
 
 LEASE = 3
@@ -101,6 +101,7 @@ debounced = declare("debounced", on_locked="latest", debounce=0.5)
 two_at_once = declare("two_at_once", on_locked="queue", limit=2)
 late_pair = declare("late_pair", on_locked="retry", limit=2, acks_late=True)
 unacknowledged = declare("unacknowledged", acks_late=True, acks_on_failure_or_timeout=False)
+outliving = declare("outliving", on_lost="continue", renew=False, lease=2)
 impatient = declare("impatient", on_locked="queue", max_wait=0.3)
 tracked = {
     policy: declare(f"tracked.{policy}", on_locked=policy, track_started=True)
@@ -191,6 +192,8 @@ def die_at(step):
         globals()["work"] = lambda *args, work=work: (work(*args), die())
     elif step in ("after the release", "after publishing"):
         Envelope.publish = publish_and_die
+    elif step == "before the result":
+        lock_released.connect(die, weak=False)
     elif step == "after the ack":
         signals.task_prerun.connect(die_on_second, weak=False)
 

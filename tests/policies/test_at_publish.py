@@ -258,6 +258,36 @@ def test_shared_runs_fail_when_their_worker_is_killed(new_scene):
 
 
 @pytest.mark.slow
+def test_a_shared_run_fails_when_its_worker_is_killed_before_storing_the_result(new_scene):
+    scene = new_scene(pool="solo", env={"DIE_AT": "before the result"})
+    task = scene.tasks.job["auto"]
+    scene.hold(task)
+    shared = task.delay(scene.key)
+    scene.finish()
+    scene.journal.wait_for("died", timeout=TIMEOUT)
+    [grace] = scene.keys(":storing:*")
+    scene.redis.delete(grace)
+    scene.redis.zadd(scene.redis.keys("redislock:*due")[0], {f"redislock:{{{scene.key}}}": 0})
+    scene.setup.add_worker(env={"DIE_AT": ""})
+    with pytest.raises(WorkerLostError):
+        get(shared)
+    scene.assert_tidy()
+
+
+@pytest.mark.slow
+def test_a_shared_run_that_goes_on_without_its_lock_is_not_taken_for_dead(scene):
+    task = scene.tasks.outliving
+    free_workers = scene.occupy_workers()
+    results = [task.delay(scene.key, "holder", True) for _ in range(2)]
+    free_workers()
+    scene.wait_for("started")
+    scene.assert_tidy()  # The lock has lapsed, and no sweep is due for it.
+    assert [result.state for result in results] == ["PENDING"] * 2
+    scene.finish()
+    assert [get(result) for result in results] == ["holder"] * 2
+
+
+@pytest.mark.slow
 def test_with_redis_frozen_calls_are_published_and_run_later(new_scene):
     with RedisServer() as locks:
         scene = new_scene(config={"redislock_url": locks.url})

@@ -114,6 +114,71 @@ def test_a_class_based_task(app, locks_every_call, key, name):
     locks_every_call(app.register_task(Job), "k:7")
 
 
+class KeyIsAProperty(SingletonTask):
+    limit, on_locked = 2, "retry"
+
+    @property
+    def key(self):
+        return "k:{x}"
+
+
+class KeyIsSetLater(SingletonTask):
+    limit = 2
+
+    def __init__(self):
+        self.key, self.on_locked = "k:{x}", "retry"
+
+
+@pytest.mark.parametrize("base", [KeyIsAProperty, KeyIsSetLater])
+def test_options_that_only_the_instance_has_count(app, locks_every_call, base):
+    class Job(base):
+        name = "job"
+
+        def run(self, x):
+            return current_lock().name
+
+    locks_every_call(app.register_task(Job), "k:7")
+    locks_every_call(singleton_task(app=app, base=base, bind=True)(Job.run), "k:7")
+
+
+@pytest.mark.parametrize("name", [None, "named"])
+def test_a_class_based_task_is_checked_when_it_is_registered(app, name):
+    class Job(SingletonTask):
+        def __init__(self):
+            self.name, self.lease = name, "soon"
+
+        def run(self): ...
+
+    with pytest.raises(LockConfigError, match="lease='soon'"):
+        app.register_task(Job)
+
+
+@pytest.mark.parametrize("autoretry_for", [(), (OSError,)])
+@pytest.mark.parametrize("bind", [False, True])
+def test_an_annotation_wraps_the_body_inside_the_lock(
+    new_app, locks_every_call, bind, autoretry_for
+):
+    seen = []
+
+    def around(body):
+        def run(task, x):
+            seen.append(current_lock().name)
+            return body(task, x) if bind else body(x)
+
+        return run
+
+    def plain(x):
+        return current_lock().name
+
+    def bound(self, x):
+        return current_lock().name
+
+    app = new_app(task_annotations={"job": {"@run": around, "key": "k:{x}"}})
+    declare = singleton_task(app=app, name="job", bind=bind, autoretry_for=autoretry_for)
+    locks_every_call(declare(bound if bind else plain), "k:7")
+    assert seen == ["k:7"] * 3
+
+
 def test_the_apps_own_task_class_is_kept_even_if_it_is_set_later(app):
     @singleton_task(app=app)
     def job(): ...

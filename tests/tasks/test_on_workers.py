@@ -170,6 +170,12 @@ def test_send_task_sets_lock_options_by_header(setup, hold, label):
         send({"ignore_peroid": True}).get(timeout=30)
 
 
+def test_lock_options_reach_a_task_that_the_sender_has_not_imported(setup, label):
+    # As beat sends an entry, or a canvas a signature, whose task it does not know.
+    with Locks.for_app(setup.app).lock(label), pytest.raises(LockHeld):
+        setup.app.send_task("hourly", [label], lock={"on_locked": "raise"}).get(timeout=30)
+
+
 def test_a_signature_carries_its_lock_options_along_a_chain(setup, hold, label):
     hold(setup.tasks.other)
     last = setup.tasks.auto.si(label).set(lock={"on_locked": "skip"})

@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import redis
 from celery import Celery
 
 from celery_redislock import LockConfigError, LockHeld, current_lock, singleton_task, was_skipped
@@ -42,6 +43,15 @@ def test_the_prefix_goes_behind_the_brokers(redis_url, declare):
 def test_a_client_or_its_factory(new_app, redis_client, declare):
     for client in (redis_client, lambda: redis_client):
         assert declare(new_app(redislock_url=None, redislock_client=client))()[1] == 30
+
+
+def test_a_call_is_published_when_the_client_cannot_be_made(new_app, declare):
+    def connect():
+        raise redis.ConnectionError("refused")
+
+    app = new_app(redislock_client=connect)
+    assert not declare(app).delay().deduplicated
+    assert app.control.purge() == 1
 
 
 def test_no_redis_names_the_task_and_the_fix(new_app, declare):

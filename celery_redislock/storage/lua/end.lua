@@ -5,7 +5,7 @@
 --       8 the period's new record, or ''   9 for how many ms
 --       10 the outcome for joiners; '' for none; '?' to be asked if there are any
 --       11 present if this request was sent before
--- Returns release.lua's number, or {that number, offers}, or 'joiners'.
+-- Returns release.lua's number, or {that number, offers, whether the result is awaited}, or 'joiners'.
 
 local key, owner, job, message = KEYS[1], ARGV[1], ARGV[4], ARGV[5]
 
@@ -48,5 +48,13 @@ if ARGV[6] == 'done' then
 elseif ARGV[6] == 'ending' then
   note_message(message, 'ending', now() + ARGV[7], 'by', owner)
 end
-redis.call('HDEL', shared, message)
-return { was_held and 1 or 0, dispatch(held) }
+
+-- Those who share the result wait until it is stored, and the worker may die before that.
+local STORING = 30000
+local awaited = outcome ~= '' and redis.call('HEXISTS', shared, message) == 1
+if awaited then
+  redis.call('SET', storing_key(message), '', 'PX', STORING)
+else
+  redis.call('HDEL', shared, message)
+end
+return { was_held and 1 or 0, dispatch(held), awaited and 1 or 0 }
