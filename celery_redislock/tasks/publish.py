@@ -23,7 +23,7 @@ from .headers import LOCK_HEADER
 from .outgoing import Outgoing, Send
 from .parking import hand_off, milliseconds, park
 from .policies import POLICIES
-from .shared_result import SharedResult
+from .shared_result import ShareableResult, SharedResult
 
 _TIMEOUT = 1.0
 #: After Redis has kept a caller waiting in vain, calls do not ask it for this long.
@@ -114,7 +114,7 @@ class Publisher:
             self._not_asked(error, started)
             duplicate = None
         if duplicate is None:
-            return _send_claimed(call)
+            return self._shareable(_send_claimed(call))
         if duplicate.message is not None:
             _send_again(call, duplicate)
         result = self._shared_result(call, duplicate.task_id)
@@ -160,7 +160,9 @@ class Publisher:
             if connection := call.options.get("connection"):  # Celery prefers it to a producer.
                 producer = task.app.amqp.Producer(connection, auto_declare=False)
             result = call.send(producer=DivertingProducer(producer, divert), connection=None)
-        return self._shared_result(call, merged_into[0]) if merged_into else result
+        if merged_into:
+            return self._shared_result(call, merged_into[0])
+        return self._shareable(result) if header.get("shareable") else result
 
     def _stamp(self, call: Outgoing, calls: Calls) -> None:
         started = monotonic()
@@ -183,6 +185,15 @@ class Publisher:
         result = object.__new__(self._shared_result_class)
         result.id, result.backend, result._ignored = task_id, task.backend, task.ignore_result
         return result
+
+    def _shareable(self, result: Any) -> Any:
+        if type(result) is self._task.app.AsyncResult:
+            result.__class__ = self._shareable_result_class
+        return result
+
+    @cached_property
+    def _shareable_result_class(self) -> type[ShareableResult]:
+        return type("AsyncResult", (ShareableResult, self._task.app.AsyncResult), {})
 
     @cached_property
     def _shared_result_class(self) -> type[SharedResult]:

@@ -16,7 +16,13 @@ from ..values.text import printable
 Revive = Callable[[str], bool]
 
 
-class SharedResult(AsyncResult):  # type: ignore[misc]
+class ShareableResult(AsyncResult):  # type: ignore[misc]
+    """Several calls may have its id. A `ResultSet`'s native join gives all but one of them None."""
+
+    supports_native_join = False
+
+
+class SharedResult(ShareableResult):
     """The run's message may be purged or lost, and no later call may come to notice.
 
     So a caller that waits for the result, or polls it, looks after the message meanwhile.

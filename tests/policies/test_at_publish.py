@@ -10,13 +10,14 @@ from billiard.exceptions import WorkerLostError
 from celery import chain, group
 from celery.exceptions import TaskRevokedError
 from celery.exceptions import TimeoutError as ResultTimeout
+from celery.result import ResultSet
 from kombu import Producer
 
 from celery_redislock import was_skipped
 from celery_redislock.storage.calls import SWEEP
 from celery_redislock.storage.store import RENEW
 from testbed import RedisServer, wait_until
-from tests.messages.scene import LEASE, TIMEOUT, get
+from tests.messages.scene import LEASE, TASKS, TIMEOUT, Scene, get
 
 CALLER = """
 import sys
@@ -72,6 +73,15 @@ def test_a_duplicate_shares_the_queued_then_the_running_call(scene, policy):
     assert [get(result) for result in results] == ["holder"] * 3
     assert pickle.loads(pickle.dumps(duplicate)).id == first.id
     assert get(task.delay(scene.key, "next")) == "next"
+
+
+@pytest.mark.parametrize("policy", ["auto", "latest"])
+def test_a_result_set_has_a_value_for_each_call_that_shares_a_run(scene, policy):
+    free_workers = scene.occupy_workers()
+    results = [scene.tasks.job[policy].delay(scene.key) for _ in range(3)]
+    free_workers()
+    assert get(ResultSet(results, app=scene.app)) == ["run"] * 3
+    assert {pickle.loads(pickle.dumps(result)).id for result in results} == {results[0].id}
 
 
 def test_a_duplicate_is_one_request_to_redis_and_none_to_the_broker(scene):
@@ -258,8 +268,11 @@ def test_shared_runs_fail_when_their_worker_is_killed(new_scene):
 
 
 @pytest.mark.slow
-def test_a_shared_run_fails_when_its_worker_is_killed_before_storing_the_result(new_scene):
-    scene = new_scene(pool="solo", env={"DIE_AT": "before the result"})
+def test_a_shared_run_fails_when_its_worker_is_killed_before_storing_the_result(
+    start_celery, label
+):
+    # Not on RabbitMQ, which may not have the ack yet, and then delivers the message again.
+    scene = Scene(start_celery(TASKS, pool="solo", env={"DIE_AT": "before the result"}), label)
     task = scene.tasks.job["auto"]
     scene.hold(task)
     shared = task.delay(scene.key)
