@@ -27,9 +27,23 @@ def reset_now_and_after_fork(owner: ForkAware) -> None:
     _fork_aware.add(owner)
 
 
+_pid = os.getpid()
+_noticing = threading.Lock()
+
+
 def _after_fork() -> None:
+    global _pid
     for owner in list(_fork_aware):
         owner.reset()
+    _pid = os.getpid()
+
+
+def notice_fork() -> None:
+    """uWSGI forks without running Python's hooks."""
+    if os.getpid() != _pid:
+        with _noticing:
+            if os.getpid() != _pid:
+                _after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -100,6 +114,7 @@ _running_loop = asyncio._get_running_loop
 
 def current_caller() -> Any:
     """The innermost of asyncio task, greenlet and thread."""
+    notice_fork()
     if (loop := _running_loop()) is not None and (task := asyncio.current_task(loop)) is not None:
         return task
     if "greenlet" in sys.modules and (greenlet := current_greenlet()) is not None:

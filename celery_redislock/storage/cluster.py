@@ -40,19 +40,6 @@ def slot_tags() -> Sequence[bytes]:
     return [b"{%b}:" % tags[slot] for slot in range(SLOTS)]
 
 
-class _Node(Server):
-    def _refused(self, reply: ReplyError) -> LockUnavailable:
-        error = super()._refused(reply)
-        error.__cause__ = reply
-        return error
-
-    def asking(self, command: Command, timeout: float | None) -> Any:
-        reply = self.pipeline([(b"ASKING",), command], timeout)[1]
-        if type(reply) is ReplyError:
-            raise self._refused(reply)
-        return reply
-
-
 class ClusterLink:
     def __init__(
         self, dial: Dial, seeds: Sequence[Place], remap: Callable[[Place], Place] | None = None
@@ -61,10 +48,10 @@ class ClusterLink:
         self._dial = dial
         self._seeds = seeds
         self._remap = remap
-        self._nodes: dict[Place, _Node] = {}
+        self._nodes: dict[Place, Server] = {}
         #: Whom to ask for the map. A node that has failed goes last.
         self._informants = [self._node(seed) for seed in seeds]
-        self._owners: list[_Node | None] = [None] * SLOTS
+        self._owners: list[Server | None] = [None] * SLOTS
 
     def run(self, script: Script, keys: Keys, args: Command, timeout: float | None = None) -> Any:
         node, started = self.server_of(keys[0], timeout), time.monotonic()
@@ -104,8 +91,8 @@ class ClusterLink:
         return replies
 
     def command(self, key: bytes, command: Command, timeout: float | None = None) -> Any:
-        def send(node: _Node, asking: bool, again: bool) -> Any:
-            return node.asking(command, timeout) if asking else node.command(key, command, timeout)
+        def send(node: Server, asking: bool, again: bool) -> Any:
+            return _asking(node, command, timeout) if asking else node.command(key, command, timeout)
 
         node, started = self.server_of(key, timeout), time.monotonic()
         try:
@@ -119,7 +106,7 @@ class ClusterLink:
     def shards(self) -> Sequence[bytes]:
         return slot_tags()
 
-    def server_of(self, key: bytes, timeout: float | None = None) -> _Node:
+    def server_of(self, key: bytes, timeout: float | None = None) -> Server:
         slot = key_slot(key)
         if self._owners[slot] is None:
             self._read_map(timeout)
@@ -150,9 +137,9 @@ class ClusterLink:
         indexes: Sequence[int],
         replies: list[Any],
         timeout: float | None,
-    ) -> dict[_Node, list[int]]:
+    ) -> dict[Server, list[int]]:
         """A call whose slot has no known owner gets its error in `replies`."""
-        batches: dict[_Node, list[int]] = defaultdict(list)
+        batches: dict[Server, list[int]] = defaultdict(list)
         failure = None
         for index in indexes:
             key = calls[index][0][0]
@@ -172,26 +159,26 @@ class ClusterLink:
         self,
         script: Script,
         call: ScriptCall,
-        node: _Node,
+        node: Server,
         error: LockUnavailable,
         started: float,
         timeout: float | None,
     ) -> Any:
         keys, args = call
 
-        def send(node: _Node, asking: bool, again: bool) -> Any:
+        def send(node: Server, asking: bool, again: bool) -> Any:
             marked = (*args, RESEND_MARK) if again and script.resend_mark else args
             if asking:
-                return node.asking((b"EVAL", script.source, len(keys), *keys, *marked), timeout)
+                return _asking(node, (b"EVAL", script.source, len(keys), *keys, *marked), timeout)
             return node.run(script, keys, marked, timeout)
 
         return self._pursue(send, keys[0], node, error, started, timeout)
 
     def _pursue(
         self,
-        send: Callable[[_Node, bool, bool], Any],
+        send: Callable[[Server, bool, bool], Any],
         key: bytes,
-        node: _Node,
+        node: Server,
         error: LockUnavailable,
         started: float,
         timeout: float | None,
@@ -224,7 +211,7 @@ class ClusterLink:
                 error = latest
         raise error
 
-    def _map_without(self, failed: _Node, timeout: float | None) -> None:
+    def _map_without(self, failed: Server, timeout: float | None) -> None:
         self._informants = [*(node for node in self._informants if node is not failed), failed]
         with suppress(LockUnavailable):
             self._read_map(timeout)
@@ -238,8 +225,8 @@ class ClusterLink:
                 self._informants = [*(n for n in self._informants if n is not node), node]
         self._read_map_from(last, timeout)
 
-    def _read_map_from(self, informant: _Node, timeout: float | None) -> None:
-        owners: list[_Node | None] = [None] * SLOTS
+    def _read_map_from(self, informant: Server, timeout: float | None) -> None:
+        owners: list[Server | None] = [None] * SLOTS
         known = [informant]
         for low, high, *members in informant.command(b"", (b"CLUSTER", b"SLOTS"), timeout):
             nodes = [self._announced(decode(m[0] or b""), m[1], informant) for m in members]
@@ -250,17 +237,24 @@ class ClusterLink:
         kept = [node for node in self._informants if node in known]
         self._informants = list(dict.fromkeys([informant, *kept, *known]))
 
-    def _announced(self, host: str, port: int, informant: _Node) -> _Node:
+    def _announced(self, host: str, port: int, informant: Server) -> Server:
         """A node that has no host of its own is on the host of the one that tells of it."""
         if host in ("", "?"):
             host = next(place[0] for place, node in list(self._nodes.items()) if node is informant)
         return self._node(self._remap((host, port)) if self._remap else (host, port))
 
-    def _node(self, place: Place) -> _Node:
+    def _node(self, place: Place) -> Server:
         if place not in self._nodes:
             host, port = place
-            self._nodes.setdefault(place, self._dial.but(host=host, port=port).server_as(_Node))
+            self._nodes.setdefault(place, self._dial.but(host=host, port=port).server())
         return self._nodes[place]
+
+
+def _asking(node: Server, command: Command, timeout: float | None) -> Any:
+    reply = node.pipeline([(b"ASKING",), command], timeout)[1]
+    if type(reply) is ReplyError:
+        raise node.refusal(reply)
+    return reply
 
 
 def _verdict(error: LockUnavailable) -> list[str]:

@@ -1,15 +1,13 @@
 """How to open a connection to one server: redis-py's connection class and its settings."""
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from .server import Server
-
-S = TypeVar("S", bound=Server)
 
 # These tie a connection to the pool, cache or cluster client that it was configured for.
 _POOL_BOUND = ("connection_pool", "cache", "maint", "oss_cluster", "orig_", "himport")
@@ -35,10 +33,7 @@ class Dial:
         return replace(self, settings=self.settings | settings)
 
     def server(self) -> Server:
-        return self.server_as(Server)
-
-    def server_as(self, kind: type[S]) -> S:
-        return kind(f"{self.place}/{self.settings.get('db', 0)}", lambda: self.connect)
+        return Server(f"{self.place}/{self.settings.get('db', 0)}", lambda: self.connect)
 
     def unconnected(self, timeout: float) -> Any:
         ours = {

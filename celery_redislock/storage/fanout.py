@@ -12,7 +12,7 @@ from typing import Any
 
 import hiredis
 
-from ..process import reset_now_and_after_fork, start_thread
+from ..process import notice_fork, reset_now_and_after_fork, start_thread
 from .link import ScriptCall
 from .scripts import Script
 from .server import DEFAULT_TIMEOUT, RESEND_MARK, Server
@@ -73,12 +73,12 @@ class _Line:
         self.unwanted += self.wanted - len(self.replies)
         self.wanted, self.replies = count, []
         self.backlog += len(request)
-        self.wire._socket.sendall(request)
+        self.wire.socket.sendall(request)
 
     def receive(self) -> bool:
         """Reads what has come. Returns whether the last request is answered."""
         assert self.wire is not None
-        if not (data := self.wire._socket.recv(_READ_SIZE)):
+        if not (data := self.wire.socket.recv(_READ_SIZE)):
             raise ConnectionResetError("the server closed the connection")
         self._reader.feed(data)
         while (reply := self._reader.gets()) is not False:
@@ -107,7 +107,7 @@ class _Line:
     def _dial(self) -> None:
         try:
             wire = self.server.dedicated_wire()
-            self.fileno = wire._socket.fileno()
+            self.fileno = wire.socket.fileno()
             self.wire, self.silent_since = wire, None
         except BROKEN as error:
             self.problem, self.redial_at = str(error), monotonic() + _REDIAL_PAUSE
@@ -250,6 +250,7 @@ class Fanout:
         only: Collection[int] | None = None,
     ) -> tuple[Replies, str]:
         """The replies; and if they are not a majority's, what is wrong with the other servers."""
+        notice_fork()
         end = monotonic() + (timeout or DEFAULT_TIMEOUT)
         asked = range(len(self._servers)) if only is None else only
         needed = min(self.majority, len(asked))

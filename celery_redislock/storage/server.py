@@ -9,7 +9,7 @@ from typing import Any
 
 from hiredis import ReplyError
 
-from ..process import reset_now_and_after_fork
+from ..process import notice_fork, reset_now_and_after_fork
 from ..values.errors import LockUnavailable
 from .link import Keys, ScriptCall
 from .scripts import Script
@@ -56,7 +56,7 @@ class Server:
     def command(self, key: bytes, command: Command, timeout: float | None = None) -> Any:
         reply = self._exchange(pack_command(command), 1, timeout)[0]
         if type(reply) is ReplyError:
-            raise self._refused(reply)
+            raise self.refusal(reply)
         return reply
 
     def pipeline(self, commands: Sequence[Command], timeout: float | None = None) -> list[Any]:
@@ -98,6 +98,7 @@ class Server:
 
         `marked` is the command, if that second try has to say that it is one.
         """
+        notice_fork()
         limit = timeout or DEFAULT_TIMEOUT
         try:
             wire, reused = self._idle.pop(), True
@@ -167,11 +168,14 @@ class Server:
                 replies[index] = reply
         for index in failed:
             if type(replies[index]) is ReplyError:
-                replies[index] = self._refused(replies[index])
+                replies[index] = self.refusal(replies[index])
         return replies
 
-    def _refused(self, reply: ReplyError) -> LockUnavailable:
-        return LockUnavailable(f"Redis at {self.address} refused the request: {reply}")
+    def refusal(self, reply: ReplyError) -> LockUnavailable:
+        """The reply is its cause, so that a cluster's link can follow a redirection."""
+        error = LockUnavailable(f"Redis at {self.address} refused the request: {reply}")
+        error.__cause__ = reply
+        return error
 
     def _unreachable(self, cause: object) -> LockUnavailable:
         cause = "timed out" if isinstance(cause, TIMED_OUT) else cause

@@ -26,7 +26,7 @@ _READ_SIZE = 65536
 class Wire:
     def __init__(self, connection: Any, timeout: float) -> None:
         self._connection = connection
-        self._socket = connection._sock
+        self.socket = connection._sock
         self._reader = hiredis.Reader()
         self._timeout = timeout
         self._set_timeout(timeout)
@@ -41,9 +41,9 @@ class Wire:
             self._set_timeout(timeout)
             self._timeout = timeout
         if request:
-            self._socket.sendall(request)
+            self.socket.sendall(request)
         replies = []
-        while data := self._socket.recv(_READ_SIZE):
+        while data := self.socket.recv(_READ_SIZE):
             reader.feed(data)
             while (reply := reader.gets()) is not False:
                 replies.append(reply)
@@ -55,7 +55,7 @@ class Wire:
         self._connection.disconnect()
 
     def _set_timeout(self, timeout: float) -> None:
-        self._socket.settimeout(timeout)
+        self.socket.settimeout(timeout)
 
 
 class PlainWire(Wire):
@@ -63,9 +63,9 @@ class PlainWire(Wire):
 
     def _set_timeout(self, timeout: float) -> None:
         interval = struct.pack("ll", *divmod(max(int(timeout * 1e6), 1), 1_000_000))
-        self._socket.settimeout(None)
+        self.socket.settimeout(None)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            self._socket.setsockopt(socket.SOL_SOCKET, option, interval)
+            self.socket.setsockopt(socket.SOL_SOCKET, option, interval)
 
 
 class SocketlessWire(Wire):
