@@ -124,7 +124,9 @@ class FailoverLink:
             spent = monotonic() - started
             share = 1 if failed or previous is None else _LOOKING_SHARE
             self._recheck_at = started + _RECHECK_AFTER + spent / share
+        found.is_replaced = False
         if previous is not None and previous is not found:
+            previous.is_replaced = True
             previous.close()
         return found
 

@@ -24,6 +24,8 @@ class Server:
     def __init__(self, address: str, new_connector: Callable[[], Connector]) -> None:
         self.address = address
         self._new_connector = new_connector
+        #: Its link has moved on to another server, so its subscribers have to follow.
+        self.is_replaced = False
         reset_now_and_after_fork(self)
 
     def reset(self) -> None:

@@ -27,9 +27,10 @@ def subscribe(server: Callable[[], Server], channel: bytes, listener: Listener) 
     def run() -> None:
         while True:
             try:
-                wire = server().dedicated_wire()
+                chosen = server()
+                wire = chosen.dedicated_wire()
                 try:
-                    return _listen(wire, channel, listener)
+                    return _listen(chosen, wire, channel, listener)
                 finally:
                     wire.close()
             except (*BROKEN, LockUnavailable):
@@ -40,7 +41,7 @@ def subscribe(server: Callable[[], Server], channel: bytes, listener: Listener) 
     start_thread("listener", run)
 
 
-def _listen(wire: Wire, channel: bytes, listener: Listener) -> None:
+def _listen(server: Server, wire: Wire, channel: bytes, listener: Listener) -> None:
     replies = wire.exchange(pack_command((b"SUBSCRIBE", channel)), 1, DEFAULT_TIMEOUT)
     if not isinstance(replies[0], list):
         raise ConnectionRefusedError(str(replies[0]))
@@ -54,6 +55,8 @@ def _listen(wire: Wire, channel: bytes, listener: Listener) -> None:
             if (now := time.monotonic()) >= next_question:
                 if not listener.keep_listening():
                     return
+                if server.is_replaced:
+                    raise ConnectionAbortedError("another server has taken over")
                 next_question = now + _PING_AFTER
             try:
                 replies = wire.exchange(b"", 1, _PING_AFTER)

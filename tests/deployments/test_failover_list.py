@@ -4,7 +4,7 @@ import pytest
 
 from celery_redislock import LockLost
 from testbed import FaultyProxy, RedisServer, wait_until
-from tests.locks.helpers import is_free
+from tests.locks.helpers import in_thread, is_free, take_turn
 
 
 @pytest.mark.slow
@@ -39,3 +39,15 @@ def test_a_process_that_found_the_first_server_hung_returns_to_it_soon(started, 
         assert is_free(locks, "b")
         first.thaw()
         wait_until(lambda: not is_free(locks, "a"), 10)
+
+
+def test_waiters_listen_on_the_server_that_has_the_locks(started, locks_at):
+    first, second = started(RedisServer()), started(RedisServer())
+    locks = locks_at(f"{first.url};{second.url}")
+    first.stop()
+    with locks_at(second.url).lock("a"):
+        waiter = in_thread(lambda: take_turn(locks, "a", lease=1.5))
+        wait_until(second.client.pubsub_channels)
+        first.start()
+        assert waiter.result(30)
+    wait_until(first.client.pubsub_channels, 8)

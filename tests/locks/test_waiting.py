@@ -2,9 +2,12 @@
 
 import subprocess
 import sys
+from time import monotonic
 
 import pytest
 
+from celery_redislock.timing.lease import Lease
+from celery_redislock.values.options import LockOptions
 from testbed import wait_until
 from tests.locks.helpers import (
     bid_and_die,
@@ -31,6 +34,27 @@ def test_a_waiter_that_gives_up_leaves_the_line(locks, rival):
     with locks.lock("a"):
         assert not rival.lock("a").acquire(timeout=0.05)
     assert is_free(locks, "a")
+
+
+def test_the_next_waiter_watches_another_clients_lock_once_the_first_gives_up(
+    deployment, locks, rival
+):
+    store = locks.keeper.store
+    keys = store.keys("a")
+    for client in deployment.clients:
+        client.set(keys[0], "another", px=60_000)
+    first = Lease("a", keys, LockOptions(), b"{}")
+    first.channel = store.layout.root + b"wake:nobody"
+    first.begin(monotonic())
+    store.acquire(first)
+    waiter = in_thread(take_turn, rival, "a")
+    wait_for_waiters(locks, "a", 2)
+    assert not locks.lock("a").acquire(timeout=0.5)
+    store.release(first)
+    for client in deployment.clients:
+        client.delete(keys[0])
+    # Left to itself, the waiter would ask again five seconds after its last bid.
+    assert waiter.result(3.5)
 
 
 def test_a_dead_waiter_delays_the_rest_only_for_its_lease(locks, rival):

@@ -140,13 +140,16 @@ end
 local function release(owner, limit, channel)
   local held, held_limit = holders()
   local mine, index = find_holder(held, owner)
+  local was_first = false
   if mine then
     table.remove(held, index)
     if #held == 0 then redis.call('DEL', lock) else redis.call('HDEL', lock, owner) end
   else
+    was_first = redis.call('ZRANK', line, channel .. owner) == 0
     leave_line(channel .. owner)
   end
   drop_dead_waiters()
-  wake((#held > 0 and held_limit or limit) - #held)
+  -- The first in line watches for a permit that comes free unannounced, so its heir is told.
+  wake(math.max((#held > 0 and held_limit or limit) - #held, was_first and 1 or 0))
   return mine ~= nil and not mine.stopped, held
 end
