@@ -92,7 +92,9 @@ class ClusterLink:
 
     def command(self, key: bytes, command: Command, timeout: float | None = None) -> Any:
         def send(node: Server, asking: bool, again: bool) -> Any:
-            return _asking(node, command, timeout) if asking else node.command(key, command, timeout)
+            return (
+                _asking(node, command, timeout) if asking else node.command(key, command, timeout)
+            )
 
         node, started = self.server_of(key, timeout), time.monotonic()
         try:

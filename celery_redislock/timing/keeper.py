@@ -101,7 +101,7 @@ class Keeper:
             lease.ended = False
             return released
         if overdue or not released.was_held:
-            lease.mark_lost(overdue or "its key was gone, or another's, at the release")
+            lease.mark_lost(overdue or "its key was gone, another's, or released by an operator")
         if lease.lost:
             lease.report_loss()
         elif lock_released.receivers:

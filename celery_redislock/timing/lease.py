@@ -149,10 +149,6 @@ class Lease(Bid):
             return f"its fixed lease of {self.options.lease:g} s ran out"
         return f"its lease of {self.options.lease:g} s could not be renewed in time"
 
-    @property
-    def lease(self) -> "Lease":
-        return self
-
     def is_live(self) -> bool:
         return not (self.ended or self.lost or self.overdue(monotonic()))
 

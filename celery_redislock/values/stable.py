@@ -7,8 +7,8 @@ import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from pathlib import PurePath
 from hashlib import sha256
+from pathlib import PurePath
 from typing import Any
 
 from kombu.utils.json import JSONEncoder
