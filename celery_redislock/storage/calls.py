@@ -12,6 +12,7 @@ from .scripts import Script
 
 CLAIM = Script("claim")
 PARK = Script("park")
+STAMP = Script("stamp")
 SWEEP = Script("sweep")
 DUE = Script("due")
 
@@ -89,7 +90,6 @@ class Calls:
         offers, orphans = self._link.run(SWEEP, keys, ())
         return Offer.parse_all(keys, offers), [Holder.parse(record) for record in orphans]
 
-    def now(self, keys: Keys, timeout: float) -> float:
-        """Milliseconds on the clock of the server that has the lock."""
-        seconds, micros = self._link.command(keys[0], (b"TIME",), timeout)
-        return int(seconds) * 1000 + int(micros) / 1000
+    def stamp(self, keys: Keys, job: str, timeout: float) -> float:
+        """When a call is published, in milliseconds on the clock of the lock's server."""
+        return int(self._link.run(STAMP, keys, (job,), timeout)) / 1000

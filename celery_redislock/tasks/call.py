@@ -113,7 +113,7 @@ class Call:
         if self.policy.parks and not delivery.inline:
             flags += "od" if self._needs_debounce() else "o"
             if "sent" in header and not delivery.is_protected:
-                flags += "l"
+                flags += "lr" if delivery.may_have_copies() else "l"
         reference = CallRef(job, self.message, flags)
         details = compact_json(about).encode()
         kind = OutlivedLease if options.on_lost == "continue" and "shareable" in about else Lease

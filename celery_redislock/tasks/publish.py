@@ -167,7 +167,7 @@ class Publisher:
     def _stamp(self, call: Outgoing, calls: Calls) -> None:
         started = monotonic()
         try:
-            call.header["sent"] = calls.now(call.keys, _TIMEOUT)
+            call.header["sent"] = calls.stamp(call.keys, call.target.job, _TIMEOUT)
         except LockUnavailable as error:
             self._not_asked(error, started)
 
@@ -181,10 +181,7 @@ class Publisher:
         task = self._task
         why = f"has a duplicate queued or running, {task_id}, whose result this call gets"
         reports.skipped(task, None, call.target.name, "duplicate", task_id, why)
-        # Few callers use the result, and Celery's constructor costs a third of the round trip.
-        result = object.__new__(self._shared_result_class)
-        result.id, result.backend, result._ignored = task_id, task.backend, task.ignore_result
-        return result
+        return self._shared_result_class.of(task, task_id)
 
     def _shareable(self, result: Any) -> Any:
         if type(result) is self._task.app.AsyncResult:
@@ -197,15 +194,7 @@ class Publisher:
 
     @cached_property
     def _shared_result_class(self) -> type[SharedResult]:
-        def construct_on_demand(result: Any, name: str) -> Any:
-            if "on_ready" not in vars(result):
-                known = vars(result).copy()
-                result.__init__(result.id, result.backend)
-                vars(result).update(known)
-            return object.__getattribute__(result, name)
-
-        bases = SharedResult, self._task.app.AsyncResult
-        return type("AsyncResult", bases, {"__getattr__": construct_on_demand})
+        return type("AsyncResult", (SharedResult, self._task.app.AsyncResult), {})
 
 
 def _mark_continuation(call: Outgoing, target: Target | None) -> bool:

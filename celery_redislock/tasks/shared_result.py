@@ -34,6 +34,20 @@ class SharedResult(ShareableResult):
     _pause = math.inf
     _next_look = math.inf
 
+    @classmethod
+    def of(cls, task: Any, task_id: str) -> "SharedResult":
+        """Few callers use it, so Celery's costly constructor waits until one does."""
+        result = object.__new__(cls)
+        result.__dict__.update(id=task_id, backend=task.backend, _ignored=task.ignore_result)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        if "on_ready" not in vars(self):
+            known = vars(self).copy()
+            super().__init__(self.id, self.backend)
+            self.__dict__.update(known)
+        return object.__getattribute__(self, name)
+
     def watch(self, revive: Revive, pause: float) -> None:
         self._revive, self._pause, self._next_look = revive, pause, monotonic() + pause
 

@@ -243,6 +243,20 @@ def test_latest_does_not_run_an_older_call_after_a_newer_one(scene):
     assert scene.started() == ["newer"]
 
 
+def test_latest_remembers_its_newest_call_for_long_only_if_an_older_one_is_under_way(scene):
+    task = scene.tasks.job["latest"]
+
+    def remembered_for():
+        [key] = scene.redis.keys(f"redislock:{{{scene.key}}}:newest:*")
+        return scene.redis.ttl(key)
+
+    get(task.delay(scene.key, "plain"))
+    assert 0 < remembered_for() <= 30
+    scene.intercept(task.si(scene.key, "older").set(countdown=0.01))
+    get(task.delay(scene.key, "newer"))
+    assert remembered_for() > 80_000
+
+
 def test_latest_loses_no_update_and_is_not_starved(scene):
     task, number = scene.tasks.job["latest"], 0
     while len(scene.events("ended")) < 5:

@@ -3,7 +3,7 @@
 -- ARGV  1-7 as in acquire.lua   8 job   9 message
 --       10 flags: p read the period; o go behind parked calls; d debounce first;
 --                 n never delivered before; w others may wait for its result
---                 l it gives way to a newer call that has started
+--                 l it gives way to a newer call that has started; r it can be delivered again
 -- Returns the token, or {status, number, holders, now, period, copied, body, outcome, offers}.
 --   granted   number is the token
 --   held      number is when to ask again
@@ -86,7 +86,8 @@ end
 if sent and newest[2] ~= message then
   -- A publisher that could not ask Redis used its own clock, which may be ahead.
   redis.call('HSET', newest_key, 'sent', math.min(sent, now_micros() / 1000), 'message', message)
-  redis.call('PEXPIRE', newest_key, DAY)
+  -- Unless this message can return, or stamp.lua asked for longer, only a lost reply needs it.
+  outlive(newest_key, flags:find('r') and DAY or 30000)
 end
 
 local is_shared = consume(job, message) or flags:find('w')
