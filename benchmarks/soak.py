@@ -20,7 +20,14 @@ WARM_UP = 5
 BATCH = 1000
 HOT_KEYS = 5
 
-_COUNT_KEYS = "return {#redis.call('KEYS', '*:message:*'), redis.call('DBSIZE')}"
+_COUNT_KEYS = """
+local keys, brief = redis.call('KEYS', '*'), 0
+for _, key in ipairs(keys) do
+  local ttl = redis.call('PTTL', key)
+  if ttl ~= -1 and ttl <= 30000 then brief = brief + 1 end
+end
+return {brief, #keys}
+"""
 
 
 class Gauge(NamedTuple):
@@ -35,7 +42,8 @@ GAUGES = {
     "Redis memory": Gauge("B", 2e6),
     "Threads": Gauge("", 5),
     "Connections": Gauge("", 5),
-    "Message records": Gauge("", 10),
+    # Their number follows the rate of calls, which varies. A leak would add tens of thousands.
+    "Keys that end within 30 s": Gauge("", 2000),
     "Other keys": Gauge("", 10),
 }
 
@@ -84,7 +92,7 @@ def _sample(bench: Bench, worker: Worker) -> Sample:
     client = bench.redis.client
     wait_until(lambda: not client.exists("unacked"), message="the worker to go idle")
     gc.collect()
-    records, keys = client.eval(_COUNT_KEYS, 0)
+    brief, keys = client.eval(_COUNT_KEYS, 0)
     caller = psutil.Process()
     workers = [psutil.Process(pid) for pid in (worker.pid, *worker.children)]
     return {
@@ -93,6 +101,6 @@ def _sample(bench: Bench, worker: Worker) -> Sample:
         "Redis memory": client.info("memory")["used_memory"],
         "Threads": sum(process.num_threads() for process in (caller, *workers)),
         "Connections": client.info("clients")["connected_clients"],
-        "Message records": records,
-        "Other keys": keys - records,
+        "Keys that end within 30 s": brief,
+        "Other keys": keys - brief,
     }

@@ -36,11 +36,11 @@ def test_every_scenario_runs_and_its_rows_replace_the_figures_in_the_docs(tmp_pa
     assert "with lock:" in labels
 
 
-def test_the_soak_runs_every_call_and_reaches_a_verdict():
+def test_the_soak_runs_every_call_and_nothing_grows():
     run = benchmarks("soak")
 
     assert re.search(r"^\| 400 ", run.stdout, re.MULTILINE), run.stderr
-    assert "Flat over" in run.stdout if run.returncode == 0 else "not flat" in run.stderr
+    assert "Flat over" in run.stdout, run.stdout + run.stderr
 
 
 def test_quick_figures_never_reach_the_projects_docs():

@@ -10,7 +10,7 @@ from statistics import quantiles
 from typing import NamedTuple
 
 from benchmarks.floor import BareSocket
-from benchmarks.harness import FLOOR, OURS, Bench, in_processes
+from benchmarks.harness import FLOOR, OURS, Bench, in_processes, one_core
 from benchmarks.journal import Run, require_one_at_a_time
 from benchmarks.peers import REDIS_LOCK, REDIS_PY, lock_makers
 from benchmarks.rows import Row, Target, figures
@@ -28,15 +28,21 @@ class Outcome(NamedTuple):
 
 def contention(bench: Bench) -> Iterator[Row]:
     sides = {side: partial(_turn, bench, side) for side in (OURS, REDIS_LOCK, REDIS_PY, FLOOR)}
-    results = bench.take_turns(sides, rounds=3)
-    rates = figures(results, lambda outcome: outcome.turns_per_second)
-    waits = figures(results, lambda outcome: outcome.p99_wait)
+    unpinned = bench.take_turns(sides, rounds=3)
+    with one_core():
+        runs = bench.take_turns(sides, rounds=3), unpinned
+    rates = [figures(run, lambda outcome: outcome.turns_per_second) for run in runs]
+    waits = [figures(run, lambda outcome: outcome.p99_wait) for run in runs]
     name = f"{PROCESSES} contenders"
-    yield Row(f"{name}: turns", "/s", rates, against=[REDIS_LOCK], target=Target(ratio=1.15))
-    yield Row(f"{name}: turns, against polling", "/s", rates, against=[REDIS_PY])
-    yield Row(f"{name}: p99 wait", "s", waits, against=[REDIS_LOCK], target=Target(ratio=1.5))
+    yield Row(
+        f"{name}: turns", "/s", rates[0], rates[1], against=[REDIS_LOCK], target=Target(ratio=1.15)
+    )
+    yield Row(f"{name}: turns, against polling", "/s", rates[0], rates[1], against=[REDIS_PY])
+    yield Row(
+        f"{name}: p99 wait", "s", waits[0], waits[1], against=[REDIS_LOCK], target=Target(ratio=1.5)
+    )
     name += ": p99 wait, against polling"
-    yield Row(name, "s", waits, against=[REDIS_PY], target=Target(ratio=20))
+    yield Row(name, "s", waits[0], waits[1], against=[REDIS_PY], target=Target(ratio=20))
 
 
 def _turn(bench: Bench, side: str) -> Outcome:

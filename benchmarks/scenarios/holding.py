@@ -34,12 +34,14 @@ def holding(bench: Bench) -> Iterator[Row]:
     # Longer than the lease, so that only renewal keeps a lock.
     hold = bench.size(SHORT_LEASE * 4 / 3, quick=0.1)
     turn = partial(_turn, bench, count, SHORT_LEASE, hold, LONGEST_TAKING)
-    results = bench.take_turns({side: partial(turn, side) for side in (OURS, REDIS_LOCK)}, 2)
+    results = bench.take_turns({side: partial(turn, side) for side in (OURS, REDIS_LOCK)}, 1)
     name = f"{count:,} held on a {SHORT_LEASE} s lease"
     not_held = figures(results, lambda outcome: outcome.not_held)
     yield Row(f"{name}: not held at the end", "", not_held, target=Target(at_most=0))
-    yield Row(f"{name}: threads", "", figures(results, lambda outcome: outcome.threads))
-    cpu = figures(results, lambda outcome: outcome.cpu_percent)
+    # A peer that has lost its locks has no threads left and uses no time, so it is left out.
+    ours = {OURS: results[OURS]}
+    yield Row(f"{name}: threads", "", figures(ours, lambda outcome: outcome.threads))
+    cpu = figures(ours, lambda outcome: outcome.cpu_percent)
     yield Row(f"{name}: share of a core", "%", cpu, target=Target(at_most=10))
 
     count *= 10
