@@ -5,13 +5,14 @@ from contextvars import ContextVar
 from typing import Any
 
 from celery import states
+from msgspec import json
 
 from ..locks.lock import Lock
 from ..storage.records import CallRef
 from ..timing.lease import Lease
 from ..values.errors import LockError
 from ..values.stable import digest
-from ..values.text import compact_json, encode
+from ..values.text import encode
 from . import reports
 from .declaration import Declaration
 from .delivery import ARRIVAL, Delivery, finished_record_ttl
@@ -115,7 +116,7 @@ class Call:
             if "sent" in header and not delivery.is_protected:
                 flags += "lr" if delivery.may_have_copies() else "l"
         reference = CallRef(job, self.message, flags)
-        details = compact_json(about).encode()
+        details = json.encode(about)
         kind = OutlivedLease if options.on_lost == "continue" and "shareable" in about else Lease
         self.lease = kind(self.target.name, self.keys, options, details, reference, task, self.id)
         return self.lease
