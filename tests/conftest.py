@@ -56,6 +56,7 @@ A failing test shows the journal and what the workers and beats logged during it
 
 import os
 import secrets
+import signal
 import socket
 from contextlib import ExitStack
 
@@ -76,6 +77,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("quick")
+
+# A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Celery prefers these to an app's config, which would aim the tests at a developer's own broker.
 for variable in [name for name in os.environ if name.startswith("CELERY_")]:

@@ -64,4 +64,5 @@ def test_a_lock_without_the_owner_check_is_caught(tmp_path, monkeypatch):
     done = chaos(arguments, tmp_path, monkeypatch, copy)
 
     assert done.returncode == 1
-    assert "never_two_at_once: VIOLATED" in done.stdout
+    # The successor's lock is taken from it. It may be interrupted before a third call starts.
+    assert re.search("(never_two_at_once|live_holders_keep_their_locks): VIOLATED", done.stdout)

@@ -252,6 +252,10 @@ def monitor(app):
         with connection.Consumer(
             receiver.queue, callbacks=[receiver._receive], accept=["json"], no_ack=True
         ):
+            # On Redis the subscription begins with the first read, and earlier events are lost.
+            probe = app.AsyncResult("probe")
+            with app.events.default_dispatcher() as events:
+                wait_until(lambda: events.send("task-sent", uuid=probe.id) or state_of(probe))
             yield state_of
 
 

@@ -50,6 +50,7 @@ def test_a_call_is_published_when_the_client_cannot_be_made(new_app, declare):
         raise redis.ConnectionError("refused")
 
     app = new_app(redislock_client=connect)
+    app.control.purge()  # The memory broker is the whole process's.
     assert not declare(app).delay().deduplicated
     assert app.control.purge() == 1
 
