@@ -1,5 +1,7 @@
 """A failover list of independent servers: a second holder lasts only until its next renewal."""
 
+from contextlib import suppress
+
 import pytest
 
 from celery_redislock import LockLost
@@ -38,7 +40,12 @@ def test_a_process_that_found_the_first_server_hung_returns_to_it_soon(started, 
         first.freeze()
         assert is_free(locks, "b")
         first.thaw()
-        wait_until(lambda: not is_free(locks, "a"), 10)
+
+        def sees_the_holder():
+            with suppress(LockLost):  # It returned between taking the lock and releasing it.
+                return not is_free(locks, "a")
+
+        wait_until(sees_the_holder, 10)
 
 
 def test_waiters_listen_on_the_server_that_has_the_locks(started, locks_at):

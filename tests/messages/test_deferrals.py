@@ -241,8 +241,14 @@ def test_track_started_tells_of_the_body_only(scene, policy, waiting):
 def monitor(app):
     """Yields a function that gives a task's state as Flower would show it."""
     state = State()
+
+    def on_event(event):
+        # Celery sends this one after the message, so it can come last, and then hides any RETRY.
+        if event["type"] != "task-sent" or event["uuid"] not in state.tasks:
+            state.event(event)
+
     with app.connection_for_read() as connection:
-        receiver = app.events.Receiver(connection, handlers={"*": state.event})
+        receiver = app.events.Receiver(connection, handlers={"*": on_event})
 
         def state_of(result):
             with contextlib.suppress(TimeoutError, queue.Empty):
