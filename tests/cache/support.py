@@ -44,11 +44,11 @@ def wait_for_followers(count):
     """Until that many threads wait for another's load. Nothing but their stacks shows it."""
 
     def follows(frame):
-        return frame is not None and (
-            (frame.f_code.co_name, frame.f_back and frame.f_back.f_code.co_name)
-            == ("exception", "lead_or_follow")
-            or follows(frame.f_back)
-        )
+        if frame is None or frame.f_back is None:
+            return False
+        if (frame.f_code.co_name, frame.f_back.f_code.co_name) == ("exception", "lead_or_follow"):
+            return not frame.f_locals["self"].done()  # Else it has merely not woken yet.
+        return follows(frame.f_back)
 
     wait_until(lambda: sum(map(follows, sys._current_frames().values())) >= count)
 

@@ -337,7 +337,8 @@ def test_every_parked_call_starts_once_whichever_step_is_killed(new_scene, step)
     scene.setup.add_worker(pool="prefork", env={})
     assert [get(result) for result in results] == line
     scene.assert_tidy()
-    assert scene.started() == ["holder", *line]
+    # The holder was never parked. If its ack died with the worker, the broker sends it again.
+    assert [name for name in scene.started() if name != "holder"] == line
 
 
 @pytest.mark.slow
