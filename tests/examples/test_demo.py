@@ -1,5 +1,6 @@
 """`make demo`: it passes, its checks can fail, and it leaves no process behind."""
 
+import re
 import signal
 import sys
 from dataclasses import replace
@@ -28,7 +29,9 @@ def demo():
 def test_the_demo_bears_out_its_claims(demo):
     assert demo.wait(timeout=90) == 0, demo.log
     assert demo.log.count("\n  ok ") == 6
-    assert "skipped: this period's run is done" in demo.log
+    # Which of the two depends on how close together the beats started.
+    why = "this period's run is done|the same job is running"
+    assert re.search(rf"tick from beat-\d +skipped: ({why})", demo.log)
     assert "Traceback" not in demo.log
 
 
