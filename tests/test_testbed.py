@@ -30,9 +30,8 @@ import time
 from testbed import Process
 from tests.support import Journal
 
-with Process(["sh", "-c", "sleep 600 & wait"]) as process:
-    while not process.children:
-        time.sleep(0.01)
+with Process(["sh", "-c", "sleep 600 & echo forked; wait"]) as process:
+    process.wait_for_log("forked")  # Before that, its child may be the guard's passing subshell.
     process.freeze()
     Journal().record("started", pids=[process.pid, *process.children])
     time.sleep(600)
