@@ -8,7 +8,7 @@ from typing import Any
 
 from ..process import current_caller, logger
 from ..signals import lock_contended
-from ..storage.records import Answer, Holder
+from ..storage.records import Answer, Holder, first_task_id
 from ..timing.keeper import Keeper
 from ..timing.lease import Lease
 from ..values.errors import LockConfigError, LockError, LockHeld, LockLost
@@ -161,7 +161,7 @@ def held_error(name: str, holders: list[Holder], waited: float, subject: str = "
     gave_up = f" Gave up after {waited:.3g} s; see max_wait." if waited else ""
     start = f"{subject}: the" if subject else "The"
     message = f"{start} lock {quoted(name)} {describe_holders(holders)}.{gave_up}"
-    return LockHeld(message, name, holders[0].task_id if holders else None)
+    return LockHeld(message, name, first_task_id(holders))
 
 
 def _report_waiting(lease: Lease, answer: Answer) -> None:
@@ -172,8 +172,7 @@ def _report(lease: Lease, answer: Answer, outcome: str) -> None:
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("The lock %s %s.", quoted(lease.name), describe_holders(answer.holders))
     if lock_contended.receivers:
-        holder = answer.holders[0].task_id if answer.holders else None
-        lease.send(lock_contended, holder=holder, outcome=outcome)
+        lease.send(lock_contended, holder=first_task_id(answer.holders), outcome=outcome)
 
 
 _TIMEOUT: dict[str, Any] = {"timeout": LOCK_PARSERS["max_wait"]}

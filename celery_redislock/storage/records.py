@@ -77,6 +77,10 @@ class Holder:
         return printable(f"process {self.worker}") if self.worker else "another client"
 
 
+def first_task_id(holders: list[Holder]) -> str | None:
+    return holders[0].task_id if holders else None
+
+
 class Offer(NamedTuple):
     """A parked call whose turn has come. Its receiver must publish it."""
 

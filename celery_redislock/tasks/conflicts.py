@@ -7,7 +7,7 @@ from celery.exceptions import Ignore
 
 from ..locks.lock import describe_holders, held_error
 from ..process import logger
-from ..storage.records import Answer, Holder
+from ..storage.records import Answer, Holder, first_task_id
 from ..timing.lease import Lease
 from ..values.errors import LockError, LockUnavailable
 from ..values.text import quoted
@@ -115,7 +115,7 @@ class Conflicts:
         self._end()
         self._report(holders, "skip")
         reason = "duplicate" if duplicates else "locked"
-        return Step(call.skip(reason, reports.first_task_id(holders), describe_holders(holders)))
+        return Step(call.skip(reason, first_task_id(holders), describe_holders(holders)))
 
     def _is_duplicate(self, holder: Holder) -> bool:
         return holder.about.get("job") == self._call.target.job and not holder.stopped

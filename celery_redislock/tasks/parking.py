@@ -9,7 +9,7 @@ from celery.app.task import Context
 from ..process import logger
 from ..storage.calls import LARGEST_PARKED, MOST_PARKED, Parked
 from ..storage.link import Keys
-from ..storage.records import Offer
+from ..storage.records import Offer, first_task_id
 from ..timing.keeper import Keeper
 from ..timing.lease import Lease
 from ..values.errors import LockConfigError, LockHeld, LockUnavailable
@@ -80,7 +80,7 @@ def park(
             f"{task.name}: the lock {quoted(target.name)} already has {MOST_PARKED:,} calls "
             "parked, which is the most. Make calls more slowly, or spread them over more keys.",
             target.name,
-            parked.holders[0].task_id if parked.holders else None,
+            first_task_id(parked.holders),
         )
     return parked
 

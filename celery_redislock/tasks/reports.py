@@ -6,16 +6,12 @@ from typing import Any
 from ..locks.lock import describe_holders
 from ..process import logger
 from ..signals import lock_contended, task_skipped
-from ..storage.records import Holder
+from ..storage.records import Holder, first_task_id
 from ..values.text import printable, quoted
 
 
 def call_name(task: Any, task_id: str | None) -> str:
     return printable(f"{task.name}[{task_id}]" if task_id else task.name)
-
-
-def first_task_id(holders: list[Holder]) -> str | None:
-    return holders[0].task_id if holders else None
 
 
 def log(task: Any, task_id: str | None, what: str, name: str, why: str) -> None:
