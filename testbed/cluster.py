@@ -21,7 +21,7 @@ class ClusterNode(RedisServer):
             *super()._role_config(),
             "cluster-enabled yes",
             f"cluster-port {self.bus_port}",
-            "cluster-node-timeout 2000",
+            "cluster-node-timeout 4000",  # Nodes hear from each other within half of it.
         ]
 
     def cluster(self, *arguments: str | int) -> Any:
@@ -63,6 +63,8 @@ class Cluster(Resource):
             lambda: all(n.cluster("NODES").count(b"slave") == len(pairs) for n in self.nodes),
             message="every node to know the replicas",
         )
+        for node in self.nodes:  # From here on, no node is given up for being slow.
+            node.client.config_set("cluster-node-timeout", 120_000)
 
     def _wait_healthy(self) -> None:
         wait_until(

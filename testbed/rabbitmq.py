@@ -2,12 +2,25 @@
 
 import os
 import secrets
+import socket
 import subprocess
 from pathlib import Path
 
 from testbed.process import Process
 from testbed.programs import find_rabbitmq_server
 from testbed.resource import HOST
+
+
+class _PortMapper(Process):
+    """Erlang's epmd. A node that finds none starts its own, which would outlive it."""
+
+    def __init__(self, port: int) -> None:
+        super().__init__(["epmd", "-address", HOST, "-port", str(port)])
+        self._port = port
+
+    def _is_ready(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex((HOST, self._port)) == 0
 
 
 class RabbitMQ(Process):
@@ -21,8 +34,7 @@ class RabbitMQ(Process):
         self.port, distribution_port, epmd_port, self._control_port = (
             self._reserve_port() for _ in range(4)
         )
-        epmd = Process(["epmd", "-address", HOST, "-port", str(epmd_port)])
-        self._cleanup.enter_context(epmd)
+        self._cleanup.enter_context(_PortMapper(epmd_port))
         home = self.directory
         config = [f"listeners.tcp.1 = {HOST}:{self.port}", *self._config, ""]
         (home / "rabbitmq.conf").write_text("\n".join(config))

@@ -4,6 +4,9 @@ from testbed.redis_server import RedisServer
 from testbed.resource import HOST, Resource
 from testbed.waiting import wait_until
 
+#: Milliseconds of silence after which a master is down. A busy machine never takes this long.
+_PATIENCE = 120_000
+
 
 class SentinelServer(RedisServer):
     def _role_config(self) -> list[str]:
@@ -12,7 +15,10 @@ class SentinelServer(RedisServer):
 
 
 class SentinelSet(Resource):
-    """`url` and `transport_options` are in the form that Celery takes."""
+    """`url` and `transport_options` are in the form that Celery takes.
+
+    The master changes only in `failover()`, however slow it is.
+    """
 
     master_name = "testbed"
 
@@ -33,11 +39,10 @@ class SentinelSet(Resource):
         master, *replicas = map(self._cleanup.enter_context, self.servers)
         for replica in replicas:
             replica.follow(master)
-        name, quorum = self.master_name, self._sentinel_count // 2 + 1
+        name = self.master_name
         config = [
-            f"sentinel monitor {name} {HOST} {master.port} {quorum}",
-            f"sentinel down-after-milliseconds {name} 1000",
-            f"sentinel failover-timeout {name} 3000",
+            f"sentinel monitor {name} {HOST} {master.port} 1",
+            f"sentinel down-after-milliseconds {name} {_PATIENCE}",
         ]
         if self._password:
             config.append(f'sentinel auth-pass {name} "{self._password}"')
@@ -92,6 +97,7 @@ class SentinelSet(Resource):
         old = self.master
         if crash:
             old.stop()
+            self._set_patience(1000)
         else:
             self.sentinels[0].client.execute_command("SENTINEL", "FAILOVER", self.master_name)
         wait_until(
@@ -99,4 +105,10 @@ class SentinelSet(Resource):
             timeout=60,
             message="the Sentinels to name a new master",
         )
+        self._set_patience(_PATIENCE)
         return self.master
+
+    def _set_patience(self, milliseconds: int) -> None:
+        # One Sentinel alone stands for election, so that no vote is split.
+        leader = self.sentinels[0].client
+        leader.sentinel_set(self.master_name, "down-after-milliseconds", milliseconds)

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import time
 
 import pytest
 import redis
@@ -101,7 +102,8 @@ def test_password_tls_and_unix_socket():
 
 def test_proxy_faults(redis_server, redis_client):
     with FaultyProxy(redis_server.port) as proxy:
-        client = redis.Redis.from_url(redis_server.url_for(port=proxy.port), socket_timeout=1)
+        url = redis_server.url_for(port=proxy.port)
+        client, hasty = (redis.Redis.from_url(url, socket_timeout=limit) for limit in (30, 0.2))
         client.ping()
         before = proxy.round_trips
         client.pipeline().incr("a").incr("b").execute()
@@ -114,19 +116,19 @@ def test_proxy_faults(redis_server, redis_client):
             client.incr("a")
         assert (redis_client.get("a"), proxy.dropped_replies) == (b"2", 1)
 
-        for fault, error in [
-            (proxy.cut, redis.ConnectionError),
-            (proxy.freeze, redis.TimeoutError),
+        for fault, victim, error in [
+            (proxy.cut, client, redis.ConnectionError),
+            (proxy.freeze, hasty, redis.TimeoutError),
         ]:
             fault()
             with pytest.raises(error):
-                client.ping()
+                victim.ping()
             proxy.heal()
             assert client.ping()
 
-        proxy.delay = 2
-        with pytest.raises(redis.TimeoutError):
-            client.ping()
+        proxy.delay, started = 0.3, time.monotonic()
+        assert client.ping()
+        assert time.monotonic() - started >= 0.3
 
 
 @pytest.mark.slow
@@ -177,9 +179,9 @@ def test_setup_is_pytest_celerys(setup, broker_kind):
     assert isinstance(setup, CeleryTestSetup)
     assert isinstance(setup.worker, CeleryTestWorker)
     assert isinstance(setup.broker, broker_class)
-    assert setup.app.control.ping(limit=1, timeout=30) == [
-        {setup.worker.hostname(): {"ok": "pong"}}
-    ]
+    # On Redis, a worker says that it is ready before it subscribes to broadcasts.
+    pongs = wait_until(lambda: setup.app.control.ping(limit=1, timeout=5))
+    assert pongs == [{setup.worker.hostname(): {"ok": "pong"}}]
     setup.worker.assert_log_does_not_exist("Traceback", timeout=0.01)
     with pytest.raises(AssertionError):
         setup.worker.assert_log_exists("Traceback", timeout=0.01)
