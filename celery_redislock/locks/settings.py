@@ -3,8 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
+from ..storage.celery_redis import backend_source, broker_source
 from ..storage.layout import DEFAULT_PREFIX
-from ..storage.sources import backend_source, broker_source, is_quorum, with_app_options
+from ..storage.sources import is_quorum, with_app_options
 from ..values.errors import LockConfigError
 from ..values.options import TASK_PARSERS, parse
 from ..values.text import did_you_mean, quoted
@@ -23,11 +24,6 @@ def setting(app: Any, name: str) -> Any:
             value = app.conf[spelling]
             return None if isinstance(value, str) and not value.strip() else value
     return None
-
-
-def _spellings(name: str) -> tuple[str, ...]:
-    """Celery adds the app's namespace. The others are what Django and old-style settings use."""
-    return name, name.upper(), f"CELERY_{name.upper()}"
 
 
 def app_defaults(app: Any, subject: str) -> dict[str, Any]:
@@ -55,6 +51,15 @@ def redis_of(app: Any) -> tuple[Any, str]:
     return source, key_prefix + str(setting(app, "prefix") or DEFAULT_PREFIX)
 
 
+def uses_quorum(app: Any) -> bool:
+    return is_quorum(_configured_source(app))
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    """Celery adds the app's namespace. The others are what Django and old-style settings use."""
+    return name, name.upper(), f"CELERY_{name.upper()}"
+
+
 def _refuse_unknown(app: Any, subject: str) -> None:
     namespace = f"{app.namespace or 'celery'}_"
     for name in map(str, app.conf):
@@ -68,10 +73,6 @@ def _refuse_unknown(app: Any, subject: str) -> None:
             raise LockConfigError(
                 f"{subject}: there is no setting {quoted(name)}.{did_you_mean(plain, _KNOWN)}"
             )
-
-
-def uses_quorum(app: Any) -> bool:
-    return is_quorum(_configured_source(app))
 
 
 def _configured_source(app: Any) -> Any:

@@ -15,6 +15,8 @@ from .wire import Command
 _RECHECK_AFTER = 0.25
 #: Slow answers are asked for less often, so that looking takes at most this share of the time.
 _LOOKING_SHARE = 0.1
+#: A look also seems slow when this process was paused during it, for however long.
+_LONGEST_EXTRA_PAUSE = 10.0
 #: For a question that a working link can do without.
 SHORT_TIMEOUT = 0.25
 
@@ -83,6 +85,9 @@ class FailoverLink:
     def shards(self) -> Sequence[bytes]:
         return (b"",)
 
+    def server_of(self, key: bytes) -> Server:
+        return self._primary(None)
+
     def servers(self) -> Sequence[Server]:
         return (self._primary(None),)
 
@@ -121,47 +126,13 @@ class FailoverLink:
             found = self._current = self._finder.find(previous, failed, timeout or DEFAULT_TIMEOUT)
         finally:
             # A search waits longer than a recheck does, and says nothing about what one costs.
-            spent = monotonic() - started
-            share = 1 if failed or previous is None else _LOOKING_SHARE
-            self._recheck_at = started + _RECHECK_AFTER + spent / share
+            ended = monotonic()
+            self._recheck_at = ended + _RECHECK_AFTER
+            if previous is not None and not failed:
+                extra = (ended - started) * (1 / _LOOKING_SHARE - 1)
+                self._recheck_at += min(extra, _LONGEST_EXTRA_PAUSE)
         found.is_replaced = False
         if previous is not None and previous is not found:
             previous.is_replaced = True
             previous.close()
         return found
-
-
-class FirstPrimary:
-    """A broker's failover list. Every process takes the first primary in it, so that all agree."""
-
-    independent = True
-
-    def __init__(self, servers: Sequence[Server]) -> None:
-        self.address = ";".join(server.address for server in servers)
-        self._servers = servers
-
-    def find(self, current: Server | None, failed: bool, timeout: float) -> Server:
-        problems = []
-        passed_over = current is not None and not failed
-        for server in self._servers:
-            if server is current and not failed:
-                return server
-            try:
-                # Whatever the caller's hurry, a server that is merely slow must not be left.
-                patience = SHORT_TIMEOUT if passed_over else DEFAULT_TIMEOUT
-                if b"master" in server.command(b"", (b"HELLO", 2), patience):
-                    return server
-                problems.append(f"Redis at {server.address} is a replica")
-            except LockUnavailable as error:
-                problems.append(str(error))
-        raise LockUnavailable("; ".join(problems))
-
-    def known(self) -> Sequence[Server]:
-        return self._servers
-
-    def clone(self) -> "FirstPrimary":
-        return FirstPrimary([server.clone() for server in self._servers])
-
-    def close(self) -> None:
-        for server in self._servers:
-            server.close()

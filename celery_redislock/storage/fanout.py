@@ -126,6 +126,7 @@ class _Round:
         self._unsent: list[int] = []
         self._reading: dict[int, int] = {}
         self._retried: set[int] = set()
+        self._dialed: set[int] = set()
         self.replies: Replies = [None] * len(lines)
         self.answered = 0
 
@@ -192,6 +193,10 @@ class _Round:
             self._unsent.remove(index)
             if self._lines[index].wire is not None:
                 self._send(index, now)
+            elif (
+                index not in self._dialed
+            ):  # An earlier round's dial has failed, which is old news.
+                self._redial(index, now)
         return bool(done)
 
     def _receive(self, fileno: int) -> None:
@@ -225,6 +230,7 @@ class _Round:
     def _redial(self, index: int, now: float) -> None:
         line = self._lines[index]
         if not line.dialing and line.wire is None:
+            self._dialed.add(index)
             line.dial(now)
         self._unsent.append(index)
 

@@ -16,21 +16,28 @@ from .dial import Dial
 from .failover import SHORT_TIMEOUT
 from .server import Server
 
+NO_MASTER_NAME = (
+    "Sentinel needs the primary's name: add ?master_name=NAME to the URL, "
+    "or master_name to the transport options."
+)
+
 
 class Sentinels:
     independent = False
 
     def __init__(
         self,
-        name: str,
+        name: str | None,
         sentinels: Sequence[Server],
         dial: Dial,
         min_others: int = 0,
         forced_host: str | None = None,
     ) -> None:
+        if not name:
+            raise LockConfigError(NO_MASTER_NAME)
         places = ", ".join(sentinel.address.removesuffix("/0") for sentinel in sentinels)
         self.address = f"{quoted(name)} (Sentinel at {places})"
-        self._name = name
+        self._name: str = name
         self._sentinels = sentinels
         self._dial = dial
         self._min_others = min_others
@@ -41,8 +48,6 @@ class Sentinels:
     def of(cls, pool: SentinelConnectionPool) -> "Sentinels":
         if not pool.is_master:
             raise LockConfigError("Locks need the primary: use master_for, not slave_for.")
-        if not pool.service_name:
-            raise LockConfigError(NO_MASTER_NAME)
         manager = pool.sentinel_manager
         has_tls = issubclass(pool.connection_class, redis.SSLConnection)
         return cls(
@@ -105,9 +110,3 @@ class Sentinels:
             self._primaries.setdefault((host, port), self._dial.but(host=host, port=port).server())
         is_down = b"_down" in state[b"flags"] and place == [state[b"ip"], state[b"port"]]
         return self._primaries[host, port], is_down
-
-
-NO_MASTER_NAME = (
-    "Sentinel needs the primary's name: add ?master_name=NAME to the URL, "
-    "or master_name to the transport options."
-)

@@ -10,11 +10,13 @@ from ..values.errors import LockConfigError
 from ..values.text import quoted
 from .cluster import ClusterLink
 from .dial import Dial
-from .failover import FailoverLink, FirstPrimary
+from .failover import FailoverLink
+from .failover_list import FirstPrimary
 from .link import Link
 from .memory import memory_client
-from .sentinel import NO_MASTER_NAME, Sentinels
+from .sentinel import Sentinels
 from .server import DEFAULT_TIMEOUT
+from .slots import Place, SlotMap
 
 #: Ours, and what redis-py calls each.
 _SCHEMES = {
@@ -57,7 +59,7 @@ def link_to(text: str, sentinel_options: dict[str, Any] | None = None) -> Link:
     if scheme.endswith("+cluster"):
         if dials[0].settings.get("db"):
             raise _invalid("A cluster has only database 0.")
-        return ClusterLink(dials[0], [(d.settings["host"], d.settings["port"]) for d in dials])
+        return ClusterLink(SlotMap(dials[0], [_host_and_port(dial) for dial in dials]))
     servers = [dial.server() for dial in dials]
     return servers[0] if len(servers) == 1 else FailoverLink(FirstPrimary(servers))
 
@@ -108,13 +110,15 @@ def _sentinels(dials: list[Dial], options: dict[str, Any]) -> Sentinels:
         for name in ("username", "password"):
             if f"sentinel_{name}" in dial.settings:
                 own[name] = dial.settings.pop(f"sentinel_{name}")
-    if not options.get("master_name"):
-        raise LockConfigError(NO_MASTER_NAME)
     if not str(min_others := options.get("min_other_sentinels", 0)).isdecimal():
         raise _invalid("min_other_sentinels must be a whole number.")
-    clients = [redis.Redis(dial.settings["host"], dial.settings["port"], **own) for dial in dials]
+    clients = [redis.Redis(*_host_and_port(dial), **own) for dial in dials]
     sentinels = [Dial.of(client.connection_pool).server() for client in clients]
-    return Sentinels(options["master_name"], sentinels, _checked(dials[0]), int(min_others))
+    return Sentinels(options.get("master_name"), sentinels, _checked(dials[0]), int(min_others))
+
+
+def _host_and_port(dial: Dial) -> Place:
+    return dial.settings["host"], dial.settings["port"]
 
 
 def _checked(dial: Dial) -> Dial:

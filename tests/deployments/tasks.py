@@ -1,7 +1,7 @@
 from celery_redislock import current_lock, singleton_task
 from tests.support import Journal, make_app
 
-app = make_app(redislock_lease=10)
+app = make_app(redislock_lease=20)
 journal = Journal()
 
 

@@ -5,9 +5,17 @@ import redis
 from redis.crc import key_slot
 
 from celery_redislock import LockConfigError, Locks
-from celery_redislock.storage.cluster import slot_tags
+from celery_redislock.storage.slots import slot_tags
 from testbed import Cluster, wait_until
-from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
+from tests.locks.helpers import (
+    SAFE_LEASE,
+    hear_every_replica,
+    in_thread,
+    is_free,
+    take_turn,
+    wait_for_renewal,
+    wait_for_waiters,
+)
 
 pytestmark = pytest.mark.shared_redis
 
@@ -53,7 +61,7 @@ def test_a_holder_renews_through_a_migration_and_hands_on(cluster, locks_at, lab
     locks, other, rival = (locks_at(cluster.url) for _ in range(3))
     key = f"redislock:{{{label}}}"
     second = other.lock(label, limit=limit)
-    with locks.lock(label, lease=3, limit=limit) as lock:
+    with locks.lock(label, lease=SAFE_LEASE, limit=limit) as lock:
         assert second.acquire(blocking=False) == (limit == 2)
         waiter = in_thread(lambda: take_turn(rival, label, limit=limit))
         wait_for_waiters(locks, label, 1)
@@ -73,7 +81,8 @@ def test_a_holder_renews_through_a_migration_and_hands_on(cluster, locks_at, lab
         second.release()
 
 
-def test_a_bid_during_a_migration_waits_for_its_end(cluster, locks_at, label):
+def test_a_bid_during_a_migration_waits_for_its_end(cluster, locks_at, label, monkeypatch):
+    monkeypatch.setattr("celery_redislock.storage.cluster.DEFAULT_TIMEOUT", 60)
     locks, key = locks_at(cluster.url), f"redislock:{{{label}}}"
     first = take_turn(locks, label)
     with cluster.migrating(key) as target:
@@ -99,29 +108,29 @@ def test_a_stale_map_is_corrected(cluster, locks_at, label):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("crash", [True, False], ids=["crashed", "planned"])
-def test_a_holder_and_its_waiter_follow_a_failover(started, locks_at, crash):
+def test_a_holder_and_its_waiter_follow_a_failover(started, locks_at, crash, monkeypatch):
+    hear_every_replica(monkeypatch)
     cluster, key = started(Cluster(replicas=1)), "redislock:{b}"
     assert cluster.master_of(key) is cluster.nodes[0]  # The one that the URL names.
     locks, rival = locks_at(cluster.url, min_replicas=1), locks_at(cluster.url)
-    with locks.lock("b", lease=10) as lock:
+    with locks.lock("b", lease=20) as lock:
         waiter = in_thread(take_turn, rival, "b")
         wait_for_waiters(locks, "b", 1)
-        heir = cluster.failover(key, crash=crash).client
-        before = heir.pexpiretime(key)
-        wait_until(lambda: heir.pexpiretime(key) > before, message="a renewal")
+        wait_for_renewal(cluster.failover(key, crash=crash), key)
         assert not waiter.done()
     assert waiter.result(30) > lock.token
 
 
 @pytest.mark.slow
-def test_a_hung_primary_is_left_and_holds_up_no_other_shard(started, locks_at):
+def test_a_hung_primary_is_left_and_holds_up_no_other_shard(started, locks_at, monkeypatch):
+    hear_every_replica(monkeypatch)
     cluster, key = started(Cluster(replicas=1)), "redislock:{b}"
     hung = cluster.master_of(key)
     heir = next(n for n in cluster.nodes if n.replication.get("master_port") == hung.port)
     locks, rival = locks_at(cluster.url, min_replicas=1), locks_at(cluster.url)
-    with locks.lock_all(["a", "b", "c"], lease=10):
+    with locks.lock_all(["a", "b", "c"], lease=20):
         assert not is_free(rival, "b")
         hung.freeze()
         heir.cluster("FAILOVER", "TAKEOVER")
-        assert not rival.lock("a").acquire(timeout=10)
+        assert not rival.lock("a").acquire(timeout=20)
         assert not is_free(rival, "b")

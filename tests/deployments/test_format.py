@@ -119,7 +119,7 @@ def test_another_language_can_run_the_scripts_as_documented(locks, redis_client)
     assert waiter.result(30) > token
 
 
-def test_a_worker_opens_a_stored_parked_call_period_claim_and_header(start_celery):
+def test_a_worker_opens_a_stored_parked_call_period_claim_and_header(start_celery, patient_caller):
     setup = start_celery("tests.deployments.tasks", pool="solo")
     client, tasks = setup.redis.client, setup.tasks
     for gate in "qh":

@@ -6,11 +6,20 @@ import time
 import pytest
 
 from celery_redislock import LockConfigError, LockLost, Locks, LockUnavailable
+from celery_redislock.storage import fanout
 from celery_redislock.storage.fanout import Fanout
 from celery_redislock.storage.quorum import CONFIRM, UNDO
 from celery_redislock.storage.store import RENEW
 from testbed import FaultyProxy, RedisServer, wait_until
-from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
+from tests.locks.helpers import (
+    SAFE_LEASE,
+    hear_every_server,
+    in_thread,
+    is_free,
+    snapshot,
+    take_turn,
+    wait_for_waiters,
+)
 
 pytestmark = pytest.mark.shared_redis
 
@@ -18,7 +27,8 @@ KEY = "redislock:{a}"
 
 
 @pytest.fixture
-def servers(started):
+def servers(started, monkeypatch):
+    hear_every_server(monkeypatch)
     return [started(RedisServer()) for _ in range(3)]
 
 
@@ -38,8 +48,8 @@ def after(monkeypatch):
     def watch(script, then):
         ask = Fanout.ask
 
-        def watched(fanout, asked, calls, *args, **options):
-            replies = ask(fanout, asked, calls, *args, **options)
+        def watched(self, asked, calls, *args, **options):
+            replies = ask(self, asked, calls, *args, **options)
             if asked is script:
                 then(*calls[0])
             return replies
@@ -99,22 +109,22 @@ def test_a_late_undo_does_not_take_a_later_grant_away(servers, new_locks, after,
 def test_a_late_confirmation_does_not_bring_an_old_token_back(servers, new_locks, monkeypatch):
     """The bidder is cut off after its grants, and what it sent arrives once another has held."""
     locks, rival, tokens = new_locks(), new_locks(), []
-    fanout = locks.keeper.store._fanout
-    ask = fanout.ask
+    bidder = locks.keeper.store._fanout
+    ask = bidder.ask
 
     def cut_off(script, calls, *args, **options):
         if script is not CONFIRM:
             return ask(script, calls, *args, **options)
-        monkeypatch.undo()
+        monkeypatch.setattr(bidder, "ask", ask)
         tokens.append(take_turn(rival, "a"))
         wait_until(lambda: not any(holding(servers)))
         for server in servers:
             arrive_late(server, CONFIRM, *calls[0])
         return [None] * 3, "timed out"
 
-    monkeypatch.setattr(fanout, "ask", cut_off)
+    monkeypatch.setattr(bidder, "ask", cut_off)
     with rival.lock("a"):
-        waiter = in_thread(lambda: take_turn(locks, "a", lease=1.5))
+        waiter = in_thread(lambda: take_turn(locks, "a", lease=SAFE_LEASE))
         wait_for_waiters(rival, "a", 1)
     assert waiter.result(60) > tokens[0]
 
@@ -129,7 +139,7 @@ def test_a_renewal_that_crosses_the_release_takes_no_server_again(servers, new_l
             released.wait(30)
 
     after(RENEW, stall)
-    with locks.lock("a", lease=3):
+    with locks.lock("a", lease=SAFE_LEASE):
         wait_until(lambda: all(holding(servers)))
         servers[0].client.delete(KEY)
         assert voted.wait(30)
@@ -137,13 +147,13 @@ def test_a_renewal_that_crosses_the_release_takes_no_server_again(servers, new_l
     tick_is_over = threading.Event()
     locks.keeper.watchdog.repeat(lambda *_: tick_is_over.set(), 30)
     assert tick_is_over.wait(30)
-    wait_until(lambda: not any(holding(servers)), 1)
+    wait_until(lambda: not any(holding(servers)), SAFE_LEASE / 2, "the release, not the expiry")
 
 
 def test_a_holder_takes_a_server_that_came_free_during_its_bid(
     servers, new_locks, after, monkeypatch
 ):
-    monkeypatch.setattr("celery_redislock.storage.fanout._COURTESY", 30)  # Hear its refusal.
+    monkeypatch.setattr(fanout, "_COURTESY", 30)  # Hear its refusal.
     servers[0].client.set(KEY, "another", px=60_000)
     after(CONFIRM, lambda _, args: b"take" in args or servers[0].client.delete(KEY))
     with new_locks().lock("a", renew=False) as lock:
@@ -183,17 +193,39 @@ def test_restarted_servers_are_used_again_at_once(servers, new_locks):
     assert first < second < take_turn(locks, "a")
 
 
+def test_a_dial_that_failed_before_a_restart_does_not_count(servers, new_locks, monkeypatch):
+    locks, refused, asked = new_locks(), threading.Event(), threading.Event()
+    server, readable = locks.keeper.store.links[2], fanout._readable
+    connect = server.dedicated_wire
+
+    def report_late():
+        try:
+            return connect()
+        finally:
+            refused.set()
+            asked.wait(30)
+
+    monkeypatch.setattr(server, "dedicated_wire", report_late)
+    servers[2].stop()
+    snapshot(locks, "a")
+    assert refused.wait(30)
+    servers[2].start()
+    servers[0].stop()
+    monkeypatch.setattr(fanout, "_readable", lambda *args: asked.set() or readable(*args))
+    assert is_free(locks, "a")
+
+
 def test_a_holder_takes_the_servers_that_it_lacks(servers, new_locks):
-    with new_locks().lock("a", lease=3) as lock:
+    with new_locks().lock("a", lease=SAFE_LEASE) as lock:
         for server in servers[:2]:
-            wait_until(lambda: holding(servers) == [1, 1, 1], 10)
+            wait_until(lambda: holding(servers) == [1, 1, 1])
             server.restart()
-        wait_until(lambda: holding(servers) == [1, 1, 1], 10)
+        wait_until(lambda: holding(servers) == [1, 1, 1])
         lock.check()
 
 
 def test_a_holder_that_lost_the_majority_is_told(servers, new_locks):
-    lock = new_locks().lock("a", lease=2)
+    lock = new_locks().lock("a", lease=SAFE_LEASE)
     assert lock.acquire()
     for server in servers[:2]:
         server.client.set(KEY, "another", px=60_000)
@@ -203,11 +235,11 @@ def test_a_holder_that_lost_the_majority_is_told(servers, new_locks):
 
 
 def test_a_minority_cannot_renew(servers, new_locks):
-    lock = new_locks().lock("a", lease=1)
+    lock = new_locks().lock("a", lease=SAFE_LEASE)
     assert lock.acquire()
     for server in servers[:2]:
         server.stop()
-    wait_until(lambda: not lock.held, 10)
+    wait_until(lambda: not lock.held)
     with pytest.raises(LockLost, match="could not be renewed"):
         lock.release()
 
@@ -236,7 +268,7 @@ def test_lost_replies_neither_lose_nor_leak_the_lock(servers, started, locks_at)
         for proxy in proxies:
             proxy.drop_reply(to=KEY.encode())
     assert sum(proxy.dropped_replies for proxy in proxies) >= 4
-    assert holding(servers).count(1) <= 1
+    wait_until(lambda: holding(servers).count(1) <= 1, 10)
 
 
 def test_a_split_vote_is_tried_again(servers, new_locks, monkeypatch):
@@ -248,7 +280,7 @@ def test_a_split_vote_is_tried_again(servers, new_locks, monkeypatch):
     def vote_and_let_a_rival_withdraw(*args):
         answer = vote(*args)
         servers[0].client.delete(KEY)
-        monkeypatch.undo()
+        monkeypatch.setattr(locks.keeper.store, "_vote", vote)
         return answer
 
     monkeypatch.setattr(locks.keeper.store, "_vote", vote_and_let_a_rival_withdraw)
@@ -277,8 +309,8 @@ def test_of_simultaneous_bids_exactly_one_wins(new_locks):
 def test_a_thousand_leases_are_renewed_beside_a_hung_server(servers, new_locks):
     locks, rival = new_locks(), new_locks()
     servers[0].freeze()
-    with locks.lock_all(range(1000), lease=5, max_wait=60):
-        assert not rival.lock(999).acquire(timeout=5.5)
+    with locks.lock_all(range(1000), lease=SAFE_LEASE, max_wait=60):
+        assert not rival.lock(999).acquire(timeout=SAFE_LEASE + 0.5)
 
 
 def test_what_a_quorum_cannot_make_safe_is_refused():

@@ -7,7 +7,15 @@ from celery_redislock import LockUnavailable
 from testbed import RedisServer, SentinelSet, wait_until
 from testbed.sentinel import SentinelServer
 from tests.deployments.test_celery_settings import keys_while_held
-from tests.locks.helpers import in_thread, is_free, take_turn, wait_for_waiters
+from tests.locks.helpers import (
+    SAFE_LEASE,
+    hear_every_replica,
+    in_thread,
+    is_free,
+    take_turn,
+    wait_for_renewal,
+    wait_for_waiters,
+)
 
 pytestmark = pytest.mark.shared_redis
 
@@ -69,17 +77,9 @@ def test_a_hung_sentinel_is_passed_over_and_none_is_needed_later(started, locks_
     locks = locks_at(urls)
     assert is_free(locks, "a")
     live.stop()
-    with locks.lock("a", lease=3) as lock:
-        assert not in_thread(lambda: locks.lock("a").acquire(timeout=3.2)).result(30)
+    with locks.lock("a", lease=SAFE_LEASE) as lock:
+        assert not in_thread(lambda: locks.lock("a").acquire(timeout=SAFE_LEASE + 0.2)).result(30)
         lock.check()
-
-
-def wait_for_renewal(server):
-    def expiry():
-        return server.client.pexpiretime(KEY)
-
-    before = expiry()
-    wait_until(lambda: expiry() > before, message=f"a renewal at {server}")
 
 
 @pytest.mark.slow
@@ -87,13 +87,13 @@ def wait_for_renewal(server):
 def test_a_holder_and_its_waiter_follow_a_failover(started, locks_at, crash):
     group = started(SentinelSet())
     locks, rival, old = locks_at(url_of(group)), locks_at(url_of(group)), group.master
-    with locks.lock("a", lease=10) as lock:
+    with locks.lock("a", lease=20) as lock:
         waiter = in_thread(take_turn, rival, "a")
         wait_for_waiters(locks, "a", 1)
         group.replicas[0].wait_in_sync(old)
         if not crash:  # Sentinel cannot demote it now.
             old.client.execute_command("ACL", "SETUSER", "default", "-slaveof", "-replicaof")
-        wait_for_renewal(group.failover(crash=crash))
+        wait_for_renewal(group.failover(crash=crash), KEY)
         assert crash or old.replication["role"] == "master"
         assert not waiter.done()
     assert waiter.result(30) > lock.token
@@ -110,15 +110,17 @@ def test_a_demoted_primary_is_left(started, locks_at):
         assert new.client.exists(KEY)
 
 
-def test_min_replicas_grants_only_what_a_replica_has(started, locks_at):
+def test_min_replicas_grants_only_what_a_replica_has(started, locks_at, monkeypatch):
     primary, replica = started(RedisServer()), started(RedisServer())
     replica.follow(primary)
     locks = locks_at(primary.url, min_replicas="1")
-    with locks.lock("a"):
-        assert replica.client.exists(KEY)
+    with monkeypatch.context() as patch:
+        hear_every_replica(patch)
+        with locks.lock("a"):
+            assert replica.client.exists(KEY)
     replica.freeze()
     with pytest.raises(LockUnavailable, match="Only 0 replicas"):
-        locks.lock("a", lease=0.6).acquire(blocking=False)
+        locks.lock("a").acquire(blocking=False)
     assert not primary.client.exists(KEY)
 
 
@@ -132,7 +134,7 @@ def test_a_waiter_sends_no_release_that_could_arrive_after_its_grant(
     release = store.release
     monkeypatch.setattr(store, "release", lambda *args: releases.append(args) or release(*args))
     with locks_at(primary.url).lock("a"):
-        waiter = in_thread(lambda: take_turn(locks, "a", lease=1.5))
+        waiter = in_thread(take_turn, locks, "a")
         wait_for_waiters(locks, "a", 1)
         replica.freeze()
     wait_until(

@@ -6,9 +6,9 @@ import pytest
 
 from celery_redislock import LockHeld, Locks, was_skipped
 from testbed import Cluster, RedisServer, SentinelSet, wait_until
-from tests.locks.helpers import snapshot, wait_for_waiters
+from tests.locks.helpers import snapshot, wait_for_renewal, wait_for_waiters
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("patient_caller")]
 
 
 @pytest.fixture(scope="module")
@@ -140,12 +140,6 @@ def test_the_sweep_finds_calls_parked_behind_plain_code(setup, label):
         setup.journal.open_gate(label)
     assert [result.get(30) for result in results] == [0, 1, 2]
     assert steps(setup, label) == one_after_another(0, 1, 2)
-
-
-def wait_for_renewal(server, key):
-    before = server.client.pexpiretime(key)
-    assert before > 0
-    wait_until(lambda: server.client.pexpiretime(key) > before, message="a renewal")
 
 
 @only("cluster")

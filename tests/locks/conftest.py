@@ -10,6 +10,7 @@ import redis
 from celery_redislock import Locks
 from celery_redislock.storage.memory import memory_client
 from testbed import Cluster, RedisServer, SentinelSet, wait_until
+from tests.locks.helpers import hear_every_replica, hear_every_server
 
 
 @dataclass
@@ -63,7 +64,10 @@ def deployment(request):
 
 
 @pytest.fixture
-def new_locks(deployment, label):
+def new_locks(deployment, label, monkeypatch):
+    hear_every_replica(monkeypatch)
+    if deployment.kind == "quorum":
+        hear_every_server(monkeypatch)
     with ExitStack() as cleanup:
 
         def new():

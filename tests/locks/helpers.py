@@ -2,11 +2,42 @@
 
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from time import monotonic
 
+from celery_redislock import LockUnavailable
 from celery_redislock.timing.lease import Lease
 from celery_redislock.values.options import LockOptions
 from testbed import wait_until
+from tests.support.stalls import STALL
+
+#: A short lease that a stall cannot cost, even where a grant has a third of it to reach a replica.
+SAFE_LEASE = 3 * STALL + 0.5
+
+
+def hear_every_server(monkeypatch):
+    """A quorum no longer takes a stalled server for hung, where its answer would count."""
+    monkeypatch.setattr("celery_redislock.storage.fanout._PATIENCE", 30)
+
+
+def hear_every_replica(monkeypatch):
+    monkeypatch.setattr("celery_redislock.storage.replicated._LONGEST_WAIT_MS", 30_000)
+
+
+def once_granted(bid):
+    """The result of `bid()`, whose lease is so brief that after a stall it is rightly refused."""
+
+    def attempt():
+        with suppress(LockUnavailable):
+            return bid()
+
+    return wait_until(attempt, message="a grant within its lease")
+
+
+def wait_for_renewal(server, key):
+    before = server.client.pexpiretime(key)
+    assert before > 0
+    wait_until(lambda: server.client.pexpiretime(key) > before, message=f"a renewal at {server}")
 
 
 def in_thread(function, *args):
@@ -50,4 +81,4 @@ def bid_and_die(locks, name, *, lease, limit=1, wait=False):
     bid = Lease(name, store.keys(name), LockOptions(lease=lease, limit=limit), b"{}")
     bid.channel = store.layout.root + b"wake:nobody" if wait else b""
     bid.begin(monotonic())
-    return store.acquire(bid)
+    return once_granted(lambda: store.acquire(bid))

@@ -4,21 +4,28 @@ import sys
 
 import pytest
 
-from testbed import Process, wait_until
-from tests.locks.helpers import in_thread, is_free, snapshot, take_turn, wait_for_waiters
+from testbed import Process
+from tests.locks.helpers import (
+    SAFE_LEASE,
+    in_thread,
+    is_free,
+    snapshot,
+    take_turn,
+    wait_for_waiters,
+)
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.parametrize("deployment", ["server", "cluster", "quorum"], indirect=True),
 ]
 
-LEASE = 2
 HOLD = f"""
 import sys, time
 from celery_redislock import Locks
 
 url, prefix, limit = sys.argv[1:]
-Locks(url, prefix=prefix).lock("a", lease={LEASE}, limit=limit).acquire()
+Locks(url, prefix=prefix).lock("a", lease={SAFE_LEASE}, limit=limit).acquire()
+print("holding")
 time.sleep(600)
 """
 
@@ -42,11 +49,11 @@ def test_a_killed_holder_returns_its_permit_and_no_other(deployment, locks, riva
     others = [locks.lock("a", limit=limit) for _ in range(limit - 1)]
     assert all(lock.acquire() for lock in others)
     with victim(deployment, label, limit) as holder:
-        wait_until(lambda: len(snapshot(locks, "a").holders) == limit, 60)
-        assert not rival.lock("a", limit=limit).acquire(timeout=LEASE * 1.2)
+        holder.wait_for_log("holding", 60)
+        assert not rival.lock("a", limit=limit).acquire(timeout=SAFE_LEASE + 0.2)
         holder.kill()
     seen = snapshot(locks, "a")
-    assert min(holder.expires for holder in seen.holders) <= seen.now + LEASE
+    assert min(holder.expires for holder in seen.holders) <= seen.now + SAFE_LEASE
     assert take_turn(rival, "a", limit=limit) > max(holder.token for holder in seen.holders)
     for lock in others:
         lock.release()

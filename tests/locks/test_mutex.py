@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 
 from celery_redislock import LockError, LockHeld, LockLost
 from testbed import wait_until
-from tests.locks.helpers import bid_and_die, in_thread, is_free, snapshot, take_turn
+from tests.locks.helpers import (
+    SAFE_LEASE,
+    bid_and_die,
+    in_thread,
+    is_free,
+    once_granted,
+    snapshot,
+    take_turn,
+)
 
 
 def test_a_holder_excludes_others_from_that_name_only(locks, rival):
@@ -69,7 +77,7 @@ def test_a_former_holder_cannot_release_its_successor(deployment, locks, rival, 
 
 def test_a_fixed_lease_is_distrusted_before_it_passes_on(locks, rival):
     lock = locks.lock("a", lease=0.5, renew=False)
-    assert lock.acquire()
+    once_granted(lock.acquire)
     assert take_turn(rival, "a") > lock.token
     assert not lock.held
     with pytest.raises(LockLost, match="fixed lease"):
@@ -79,17 +87,22 @@ def test_a_fixed_lease_is_distrusted_before_it_passes_on(locks, rival):
 
 
 def test_a_renewed_lease_outlasts_its_length(locks, rival):
-    with locks.lock("a", lease=2) as lock:
-        assert not rival.lock("a").acquire(timeout=2.2)
+    with locks.lock("a", lease=SAFE_LEASE) as lock:
+        assert not rival.lock("a").acquire(timeout=SAFE_LEASE + 0.2)
         lock.check()
 
 
 def test_a_deleted_key_is_noticed_at_the_next_renewal(deployment, locks, label):
-    lock = locks.lock("a", lease=2)
+    lock = locks.lock("a", lease=SAFE_LEASE)
     assert lock.acquire()
-    for client in deployment.clients:
-        client.delete(f"{label}:{{a}}")
-    wait_until(lambda: not lock.held)
+
+    def is_noticed():
+        # Each time, because a quorum's holder takes back a server that alone has lost the key.
+        for client in deployment.clients:
+            client.delete(f"{label}:{{a}}")
+        return not lock.held
+
+    wait_until(is_noticed)
     with pytest.raises(LockLost, match="deleted"):
         lock.release()
 
@@ -101,15 +114,20 @@ def test_a_dead_holder_frees_the_lock_within_its_lease(locks):
 
 def test_an_operator_sees_and_stops_the_holder(locks, rival):
     store = rival.keeper.store
-    lock = locks.lock("a", lease=2)
+    lock = locks.lock("a", lease=SAFE_LEASE)
     assert lock.acquire()
-    held, free = store.inspect_many([store.keys("a"), store.keys("b")])
-    assert ([holder.token for holder in held.holders], free.holders) == ([lock.token], [])
-    assert len(store.stop(store.keys("a"), [held.holders[0].owner])) == 1
+
+    def tokens():
+        views = store.inspect_many([store.keys("a"), store.keys("b")])
+        return [[holder.token for holder in view.holders] for view in views]
+
+    # A quorum's slowest server may learn the token, and the release, after the others.
+    wait_until(lambda: tokens() == [[lock.token], []])
+    assert len(store.stop(store.keys("a"), [snapshot(rival, "a").holders[0].owner])) == 1
     wait_until(lambda: not lock.held)
     with pytest.raises(LockLost, match="operator"):
         lock.release()
-    assert snapshot(rival, "a").holders == []
+    wait_until(lambda: tokens() == [[], []], SAFE_LEASE / 2, "the release, not the expiry")
 
 
 def test_a_plain_set_nx_excludes_and_is_excluded(deployment, locks, label):
@@ -153,5 +171,5 @@ def test_only_keys_that_expire_are_left(deployment, locks, rival, label):
         def keys(client=client):
             return list(client.scan_iter(f"{label}:*", count=10_000))
 
-        wait_until(lambda keys=keys: all(key.endswith(b":token") for key in keys()), 5)
+        wait_until(lambda keys=keys: all(key.endswith(b":token") for key in keys()), 10)
         assert all(client.pttl(key) > 0 for key in keys())

@@ -10,6 +10,7 @@ from celery_redislock.timing.lease import Lease
 from celery_redislock.values.options import LockOptions
 from testbed import wait_until
 from tests.locks.helpers import (
+    SAFE_LEASE,
     bid_and_die,
     in_thread,
     is_free,
@@ -17,6 +18,15 @@ from tests.locks.helpers import (
     take_turn,
     wait_for_waiters,
 )
+
+LONG_LEASE = 600
+
+
+@pytest.fixture
+def no_heartbeat(monkeypatch):
+    """With long leases, a waiter that nothing wakes does not ask again before the test is over."""
+    for module in ("storage.store", "timing.keeper"):
+        monkeypatch.setattr(f"celery_redislock.{module}.LONGEST_PATIENCE", LONG_LEASE * 1000)
 
 
 def test_waiters_enter_in_the_order_of_arrival(locks, new_locks):
@@ -37,24 +47,23 @@ def test_a_waiter_that_gives_up_leaves_the_line(locks, rival):
 
 
 def test_the_next_waiter_watches_another_clients_lock_once_the_first_gives_up(
-    deployment, locks, rival
+    deployment, locks, rival, no_heartbeat
 ):
     store = locks.keeper.store
     keys = store.keys("a")
     for client in deployment.clients:
         client.set(keys[0], "another", px=60_000)
-    first = Lease("a", keys, LockOptions(), b"{}")
+    first = Lease("a", keys, LockOptions(lease=LONG_LEASE), b"{}")
     first.channel = store.layout.root + b"wake:nobody"
     first.begin(monotonic())
     store.acquire(first)
-    waiter = in_thread(take_turn, rival, "a")
+    waiter = in_thread(lambda: take_turn(rival, "a", lease=LONG_LEASE))
     wait_for_waiters(locks, "a", 2)
     assert not locks.lock("a").acquire(timeout=0.5)
     store.release(first)
     for client in deployment.clients:
         client.delete(keys[0])
-    # Left to itself, the waiter would ask again five seconds after its last bid.
-    assert waiter.result(3.5)
+    assert waiter.result(10)
 
 
 def test_a_dead_waiter_delays_the_rest_only_for_its_lease(locks, rival):
@@ -73,29 +82,31 @@ def test_nobody_passes_a_waiter_that_is_slow_to_wake(locks, rival):
 @pytest.mark.slow
 def test_a_live_waiter_keeps_its_place_behind_a_long_holder(locks, rival):
     with locks.lock("a"):
-        patient = in_thread(lambda: take_turn(rival, "a", lease=2))
+        patient = in_thread(lambda: take_turn(rival, "a", lease=SAFE_LEASE))
         wait_for_waiters(locks, "a", 1)
         later = in_thread(take_turn, rival, "a")
-        assert not rival.lock("a").acquire(timeout=2.3)
+        assert not rival.lock("a").acquire(timeout=SAFE_LEASE + 0.3)
     assert patient.result(30) < later.result(30)
 
 
-def test_a_waiter_is_woken_and_does_not_poll(locks, rival, monkeypatch):
+def test_a_waiter_is_woken_and_does_not_poll(locks, rival, monkeypatch, no_heartbeat):
     store, bids = rival.keeper.store, []
     acquire = store.acquire
     monkeypatch.setattr(store, "acquire", lambda bid: bids.append(bid) or acquire(bid))
-    with locks.lock("a"):
-        waiter = in_thread(take_turn, rival, "a")
-        wait_for_waiters(locks, "a", 1)
-        assert not in_thread(lambda: locks.lock("a").acquire(timeout=0.5)).result(30)
+
+    def is_quiet():
         before = len(bids)
         assert not in_thread(lambda: locks.lock("a").acquire(timeout=0.5)).result(30)
-        assert len(bids) - before <= 2
-    # Left to itself, the waiter would ask again five seconds after its last bid.
-    assert waiter.result(3.5)
+        return len(bids) == before
+
+    with locks.lock("a", lease=LONG_LEASE):
+        waiter = in_thread(lambda: take_turn(rival, "a", lease=LONG_LEASE))
+        wait_for_waiters(locks, "a", 1)
+        wait_until(is_quiet, message="the waiter to subscribe, and to stop asking")
+    assert waiter.result(10)
 
 
-CROWD = """
+CROWD = f"""
 import sys
 kind, url, prefix, count = sys.argv[1:]
 if kind == "gevent":
@@ -115,13 +126,13 @@ def take_turn():
         time.sleep(0)
         turns.append(lock.token)
 
-with locks.lock("renewed", lease=3):
+with locks.lock("renewed", lease={SAFE_LEASE}):
     waiters = [threading.Thread(target=take_turn) for _ in range(int(count))]
     for waiter in waiters:
         waiter.start()
     for waiter in waiters:
         waiter.join()
-    time.sleep(3 * (kind != "threads"))
+    time.sleep({SAFE_LEASE} * (kind != "threads"))
 assert turns[::2] == turns[1::2] == sorted(set(turns))
 print(len(turns) // 2)
 """
