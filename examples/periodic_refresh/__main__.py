@@ -43,10 +43,10 @@ def play(stack: ExitStack) -> tuple[list[Event], RebuildCalls]:
     for worker in workers:
         worker.wait_ready()
     beats = [start(Beat(APP), f"beat-{n}") for n in (1, 2)]
-    print(f"Watching them for {TICKS_PER_BEAT} periods of {PERIOD} s.", flush=True)
 
     long = rebuild_index.delay(LONG_RUN).id
     wait_for("started", task_id=long)
+    print(f"Watching them for {TICKS_PER_BEAT} periods of {PERIOD} s.", flush=True)
     time.sleep(1.25 * LEASE)  # A lock that nobody renewed would have expired by now.
     calls = RebuildCalls(
         long=long,

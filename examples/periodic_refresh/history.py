@@ -9,8 +9,8 @@ from redis import Redis
 
 REFRESH = "refresh_prices"
 REBUILD = "rebuild_index"
-PERIOD = 2
-LEASE = 2
+PERIOD = 3
+LEASE = 4
 
 KEY = "demo:history"
 MAX_EVENTS = 1000

@@ -16,6 +16,9 @@ from django.db import transaction
 from examples.django_shop.shop.prices import set_price
 from examples.django_shop.shop.tasks import reindex
 from celery_redislock.testing import hold_lock
+from tests.support.stalls import patient_publishing
+
+patient_publishing().start()
 
 with transaction.atomic():
     set_price("ghost", 1)

@@ -5,10 +5,12 @@ import sys
 from testbed import Process, RedisServer, Worker
 
 WEB_PROCESS = """
-import sys
 from celery_redislock import was_skipped
 from celery_redislock.testing import hold_lock
 from examples.flask_reports.app import app, build_report, flask_app
+from tests.support.stalls import patient_publishing
+
+patient_publishing().start()
 
 def request(number):
     return flask_app.test_client().post(f"/reports/{number}").json

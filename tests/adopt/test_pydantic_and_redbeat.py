@@ -12,7 +12,7 @@ def setup(start_module_celery):
 
 
 @pytest.mark.parametrize("name", ["by_all_arguments", "by_template", "by_function"])
-def test_a_model_and_its_dict_are_one_call(setup, label, name):
+def test_a_model_and_its_dict_are_one_call(setup, label, name, patient_caller):
     task, order = getattr(setup.tasks, name), setup.tasks.Order(id=label)
     first = task.delay(order.model_dump())
     assert setup.journal.wait_for("started", label=label).kind == "Order"

@@ -130,7 +130,7 @@ def test_policies(setup):
     assert was_skipped(shown) and marker.keys() == shown.keys()
 
 
-def test_recipes(setup):
+def test_recipes(setup, patient_caller):
     setup.tasks.follow("recipes")
     assert calls(setup, "post_webhook", 3) == [[7, "created"], [7, "paid"], [7, "shipped"]]
     assert calls(setup, "update_search_index", 1) == [[7]]

@@ -8,7 +8,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from examples.periodic_refresh.history import PERIOD, REBUILD, REFRESH, Event
+from examples.periodic_refresh.history import LEASE, PERIOD, REBUILD, REFRESH, Event
 from examples.periodic_refresh.report import RebuildCalls, claims
 from testbed import Process, wait_until
 from tests.support.processes import is_dead
@@ -23,7 +23,7 @@ def demo():
         started = process.children
         assert sum("beat" in psutil.Process(pid).cmdline() for pid in started) == 2
         yield process
-        wait_until(lambda: all(map(is_dead, started)), 5, "the demo's processes to be gone")
+        wait_until(lambda: all(map(is_dead, started)), message="the demo's processes to be gone")
 
 
 def test_the_demo_bears_out_its_claims(demo):
@@ -50,10 +50,10 @@ def run(task, task_id, start, end):
 
 def good_history():
     events = [
-        *run(REBUILD, "long", 0, 6),
-        Event("skipped", REBUILD, "skip", "worker-2", 3, reason="duplicate", holder="long"),
-        Event("deferred", REBUILD, "retry", "worker-2", 3, holder="long"),
-        *run(REBUILD, "retry", 7, 8),
+        *run(REBUILD, "long", 0, 1.5 * LEASE),
+        Event("skipped", REBUILD, "skip", "worker-2", LEASE + 1, reason="duplicate", holder="long"),
+        Event("deferred", REBUILD, "retry", "worker-2", LEASE + 1, holder="long"),
+        *run(REBUILD, "retry", 2 * LEASE, 2 * LEASE + 0.5),
     ]
     for n in range(5):
         events += [Event("sent", REFRESH, f"{b}{n}", f"beat-{b}", n * PERIOD) for b in "ab"]
@@ -73,12 +73,12 @@ def test_a_good_history_passes():
 @pytest.mark.parametrize(
     ("spoil", "claim"),
     [
-        (lambda h: h + run(REFRESH, "b0", 1, 1.3) + run(REFRESH, "b1", 3, 3.3), "Once per period"),
+        (lambda h: h + run(REFRESH, "b0", 1, 1.3) + run(REFRESH, "b1", 2, 2.3), "Once per period"),
         (lambda h: [e for e in h if e.kind == "sent" or e.task == REBUILD], "Once per period"),
         (lambda h: h + run(REBUILD, "intruder", 3, 4), "Never two at once"),
         (lambda h: [replace(e, token=1) for e in h], "Never two at once"),
         (lambda h: [replace(e, time=1) if e.holder else e for e in h], "still held its lock"),
-        (lambda h: h + run(REBUILD, "skip", 9, 10), '"skip" duplicate'),
+        (lambda h: h + run(REBUILD, "skip", 3 * LEASE, 3 * LEASE + 1), '"skip" duplicate'),
         (lambda h: [e for e in h if e.task_id != "retry" or e.holder], '"retry" duplicate'),
     ],
 )

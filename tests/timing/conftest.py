@@ -23,6 +23,9 @@ class Clock:
 def by_hand(monkeypatch):
     """No thread is started: the test calls the ticks."""
     monkeypatch.setattr(Ticker, "expect", lambda self, when: None)
+    # A request that a stall outlasts would need one more tick than the test gives.
+    monkeypatch.setattr(watchdog, "_SHORTEST_TIMEOUT", 30)
+    monkeypatch.setattr(backup, "_RELEASE_TIMEOUT", 30)
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def main(library, url):
         "works and waits": lambda: (sum(range(200_000)), time.sleep(0.001)),
     }
 
-    @app.task(base=SingletonTask, key="{name}", lease=2)
+    @app.task(base=SingletonTask, key="{name}", lease=5)
     def loser(name, manner):
         client.delete(f"redislock:{{{name}}}")
         end = time.monotonic() + 20

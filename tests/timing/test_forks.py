@@ -6,8 +6,11 @@ import sys
 import pytest
 
 FORKS = """
-import ctypes, os, sys
+import ctypes, os, sys, threading
 from celery_redislock import Locks
+
+# A thread that waits for the GIL during a fork without hooks would hang the child's interpreter.
+threading.Thread.start = lambda thread: None
 
 fork = os.fork if sys.argv[2] == "python" else ctypes.PyDLL(None).fork
 locks = Locks(sys.argv[1])

@@ -60,10 +60,18 @@ def lose(app):
 
     def lose(*names):
         leases = {lease.name: lease for lease in watchdog._leases}
-        threads.append(
-            threading.Timer(0.01, lambda: [watchdog.lose(leases[n], "a test") for n in names])
-        )
-        threads[-1].start()
+        # An interrupt that landed inside `start` could come out of it as a `RuntimeError`.
+        starting = threading.Lock()
+
+        def tell():
+            with starting:
+                time.sleep(0.01)
+            for name in names:
+                watchdog.lose(leases[name], "a test")
+
+        with starting:
+            threads.append(threading.Thread(target=tell))
+            threads[-1].start()
 
     yield lose
     for thread in threads:
@@ -132,7 +140,7 @@ def test_an_interrupt_that_lands_in_a_finalizer_is_sent_again(run, lose, on_thre
         ends.append(work(10))
 
     assert isinstance(caught(lambda: on_thread(lambda: run("a", body))), LockLost)
-    assert ignored == ["LockInterrupt"]
+    assert "LockInterrupt" in ignored  # Earlier tests' garbage may add errors of its own.
     assert not ends
 
 

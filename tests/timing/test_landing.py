@@ -155,7 +155,9 @@ def test_a_ticker_whose_start_is_cut_short_runs_on_one_thread_the_next_time():
         where = land_at(point, lambda ticker=ticker: ticker.expect(0))
         ticks.clear()
         ticker.expect(0)
-        wait_until(lambda ticks=ticks: ticks and threads() == 1, 5, f"one thread after {where}")
+        wait_until(
+            lambda ticks=ticks: ticks and threads() == 1, message=f"one thread after {where}"
+        )
         ticker.stop_when_idle()
         wait_until(lambda: threads() == 0)
         if where is None:
