@@ -52,6 +52,9 @@ To put the locks behind a proxy: `config={"redislock_url": server.url_for(port=p
 `make test-all` repeats on Redis 8 and Valkey the tests that use `redis_url` or `redis_client`, and
 any others that are marked `shared_redis`.
 A failing test shows the journal and what the workers and beats logged during it.
+
+Any process may stall at any point (see tests/support/stalls.py), and two slots may take two
+messages in either order. So force the order that a test needs, with a gate or an event.
 """
 
 import os
@@ -67,6 +70,7 @@ from testbed import RabbitMQ, RedisServer
 from tests.support import Journal
 from tests.support.celery_setup import live_setups, local_setup
 from tests.support.isolation import current_app_restored, new_tasks_forgotten
+from tests.support.stalls import patient_publishing
 
 settings.register_profile(
     "quick",
@@ -150,6 +154,15 @@ def port():
 def journal(tmp_path):
     """A journal for a test that has no setup. Give `journal.env` to its subprocesses."""
     return Journal(tmp_path)
+
+
+@pytest.fixture
+def patient_caller():
+    """This process's calls wait for a slow Redis, until `patient_caller.stop()`."""
+    patch = patient_publishing()
+    patch.start()
+    yield patch
+    patch.stop()
 
 
 def _starter(request):

@@ -21,7 +21,7 @@ from pytest_docker_tools.exceptions import TimeoutError as LogTimeout
 
 from testbed import Beat, RedisServer, Worker
 from tests.support.app import config_env
-from tests.support.isolation import current_app_restored, load_tasks
+from tests.support.isolation import current_app_restored, disconnect_receivers, load_tasks
 from tests.support.journal import Journal
 
 live_setups = []
@@ -122,6 +122,7 @@ class LocalSetup(CeleryTestSetup):
         }
         cleanup.enter_context(current_app_restored())
         self._tasks = load_tasks(module, self.env)
+        cleanup.callback(disconnect_receivers, self._tasks)
         app = cleanup.enter_context(self.tasks.app)
         backend = LocalRedisBackend(LocalContainer(redis, "redis", redis.url), app)
         cleanup.callback(backend.teardown)

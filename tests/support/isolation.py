@@ -1,12 +1,17 @@
 """Keeping one test's apps and tasks away from the next test's."""
 
 import importlib.util
+import inspect
 import os
 import sys
 from contextlib import contextmanager
 from unittest import mock
 
 from celery import _state
+from celery import signals as celery_signals
+from celery.utils.dispatch import Signal
+
+from celery_redislock import signals as lock_signals
 
 
 @contextmanager
@@ -53,3 +58,17 @@ def load_tasks(name, env):
     finally:
         _state._on_app_finalizers |= others
     return module
+
+
+def disconnect_receivers(module):
+    """Those of a copy from `load_tasks`, which would go on to hear other tests' signals."""
+    signals = [*vars(celery_signals).values(), *vars(lock_signals).values()]
+    own = [
+        value
+        for value in vars(module).values()
+        if inspect.isfunction(value) and value.__globals__ is vars(module)
+    ]
+    for signal in signals:
+        if isinstance(signal, Signal):
+            for receiver in own:
+                signal.disconnect(receiver)
