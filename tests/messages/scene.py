@@ -9,10 +9,12 @@ from kombu import Producer
 from celery_redislock import Locks
 from celery_redislock.signals import lock_contended
 from testbed import wait_until
+from tests.support.stalls import SHORT_LEASE
 
 TASKS = "tests.messages.tasks"
 POLICIES = ("auto", "skip", "retry", "wait", "raise", "queue", "latest", "join")
-LEASE = 3
+#: For a test that waits for a lease to run out. Others have the default, which no stall outlasts.
+SHORT_LEASES = {"redislock_lease": SHORT_LEASE}
 TIMEOUT = 60
 SLOTS = 4
 
@@ -45,6 +47,18 @@ class Scene:
 
     def held_back(self, result, count=1):
         return self.wait_for("contended", count, id=result.id).outcome
+
+    def wait_for_acks(self):
+        """A body can start before its worker's main process has acknowledged the message."""
+        inspect = self.app.control.inspect(limit=1, timeout=TIMEOUT)
+
+        def has_acknowledged():
+            [requests] = inspect.active().values()
+            running = len(self.journal.events("started")) - len(self.journal.events("ended"))
+            return sum(request["acknowledged"] for request in requests) == running
+
+        wait_until(has_acknowledged, TIMEOUT)
+        assert inspect.ping()  # It sends acks in the next turn of its loop.
 
     def lock(self, **options):
         """Not through the app's own `Locks`, or the test's calls would be the holder's own."""
@@ -107,6 +121,11 @@ class Scene:
 
 def get(result, **options):
     return result.get(timeout=TIMEOUT, **options)
+
+
+@pytest.fixture(autouse=True)
+def always_patient(patient_caller):
+    """Nearly every test here relies on what Redis says when a call is made."""
 
 
 @pytest.fixture(scope="module")

@@ -13,12 +13,11 @@ from celery.exceptions import Reject
 from celery_redislock import SingletonTask, current_lock
 from celery_redislock.signals import lock_contended, lock_released, task_skipped
 from tests.support import Journal, make_app
+from tests.support.stalls import SHORT_LEASE, patient_publishing
 
-LEASE = 3
 POLICIES = ("auto", "skip", "retry", "wait", "raise", "queue", "latest", "join")
 
 app = make_app(
-    redislock_lease=LEASE,
     redislock_backoff=0.1,
     broker_transport_options={"polling_interval": 0.1},
     accept_content=["json", "pickle"],
@@ -101,7 +100,8 @@ debounced = declare("debounced", on_locked="latest", debounce=0.5)
 two_at_once = declare("two_at_once", on_locked="queue", limit=2)
 late_pair = declare("late_pair", on_locked="retry", limit=2, acks_late=True)
 unacknowledged = declare("unacknowledged", acks_late=True, acks_on_failure_or_timeout=False)
-outliving = declare("outliving", on_lost="continue", renew=False, lease=2)
+outliving = declare("outliving", on_lost="continue", renew=False, lease=SHORT_LEASE)
+brief = declare("brief", lease=SHORT_LEASE)
 impatient = declare("impatient", on_locked="queue", max_wait=0.3)
 tracked = {
     policy: declare(f"tracked.{policy}", on_locked=policy, track_started=True)
@@ -159,6 +159,11 @@ def errback(request, error, traceback, key):
 def occupy(gate):
     journal.record("occupied", gate=gate)
     journal.wait_at_gate(gate)
+
+
+@signals.worker_init.connect
+def publish_patiently(**_):
+    patient_publishing().start()
 
 
 @lock_contended.connect

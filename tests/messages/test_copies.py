@@ -4,7 +4,7 @@ import pytest
 from celery import chain
 
 from testbed import wait_until
-from tests.messages.scene import LEASE, POLICIES, TASKS, TIMEOUT, Scene, get
+from tests.messages.scene import POLICIES, SHORT_LEASES, TASKS, TIMEOUT, Scene, get
 
 
 def send_repeatably(scene, signature):
@@ -72,7 +72,7 @@ def test_a_finished_message_is_recorded_only_if_it_can_have_copies(scene):
 
 @pytest.mark.slow
 def test_a_copy_runs_once_the_first_holder_is_dead(new_scene):
-    scene = new_scene(concurrency=1, args=["--prefetch-multiplier=1"])
+    scene = new_scene(concurrency=1, args=["--prefetch-multiplier=1"], config=SHORT_LEASES)
     first = scene.setup.worker
     result, redeliver = send_repeatably(scene, scene.tasks.late["auto"].si(scene.key, "run", True))
     scene.wait_for("started")
@@ -108,7 +108,7 @@ def test_the_redis_brokers_own_redeliveries_run_once(start_celery, label, by_nam
     def deliveries(result):
         return scene.setup.worker.logs().count(f"[{result.id}] received")
 
-    later = send("job.retry", label, "countdown", countdown=2 * LEASE)
+    later = send("job.retry", label, "countdown", countdown=8)
     redeliver_until(lambda: deliveries(later) >= 3)
     assert get(later) == "countdown"
     scene.wait_for("contended", count=2, outcome="drop_copy", id=later.id)
@@ -125,7 +125,7 @@ def test_the_redis_brokers_own_redeliveries_run_once(start_celery, label, by_nam
 @pytest.mark.slow
 @pytest.mark.parametrize("by_name", [False, True])
 def test_rabbitmq_redelivers_a_dead_holders_message_and_it_runs(start_celery, label, by_name):
-    scene = Scene(start_celery(TASKS, broker="rabbitmq"), label)
+    scene = Scene(start_celery(TASKS, broker="rabbitmq", config=SHORT_LEASES), label)
     first, args = scene.setup.worker, (label, "run", True)
     task = scene.tasks.late["skip"]
     result = scene.app.send_task(task.name, args) if by_name else task.delay(*args)

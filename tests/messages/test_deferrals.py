@@ -87,6 +87,7 @@ def test_a_deferral_keeps_what_the_message_carried(scene, policy):
         return signature.apply_async(**options)
 
     undisturbed = get(send())
+    scene.wait_for("echoed")
     with scene.lock():
         result = send()
         scene.held_back(result)
@@ -126,8 +127,14 @@ def test_a_chord_of_one_key_completes(scene, policy):
     members = [job.si(key, name) for name in "ab"]
     ids = [member.freeze() for member in members]
     result = chord(members, scene.tasks.echo.s(key)).delay()
-    for member in ids:
-        scene.held_back(member)
+    # Under "latest", a member that reaches Redis after the newer one is skipped at once.
+    wait_until(
+        lambda: all(
+            scene.events("contended", id=member.id) or scene.events("skipped", id=member.id)
+            for member in ids
+        ),
+        TIMEOUT,
+    )
     scene.finish()
     if policy == "raise":
         with pytest.raises((ChordError, LockHeld)):
@@ -239,10 +246,11 @@ def test_track_started_tells_of_the_body_only(scene, policy, waiting):
 
 @contextlib.contextmanager
 def monitor(app):
-    """Yields a function that gives a task's state as Flower would show it."""
-    state = State()
+    """Yields a function that gives a task's state as Flower would show it, and the events."""
+    state, heard = State(), []
 
     def on_event(event):
+        heard.append((event["uuid"], event["type"]))
         # Celery sends this one after the message, so it can come last, and then hides any RETRY.
         if event["type"] != "task-sent" or event["uuid"] not in state.tasks:
             state.event(event)
@@ -262,11 +270,11 @@ def monitor(app):
             probe = app.AsyncResult("probe")
             with app.events.default_dispatcher() as events:
                 wait_until(lambda: events.send("task-sent", uuid=probe.id) or state_of(probe))
-            yield state_of
+            yield state_of, heard
 
 
 def test_no_held_back_call_stays_started_in_events(scene):
-    with monitor(scene.app) as state_of:
+    with monitor(scene.app) as (state_of, heard):
 
         def expect(states):
             def seen():
@@ -281,6 +289,16 @@ def test_no_held_back_call_stays_started_in_events(scene):
             }
             ended = {"skip": "SUCCESS", "raise": "FAILURE"}
             expect(dict.fromkeys(results, "RETRY") | ended)
-            results["retry"] = scene.tasks.job["retry"].delay(scene.key)
-            wait_until(lambda: state_of(results["retry"]) == "RETRY", TIMEOUT)
+            retrying = results["retry"] = scene.tasks.job["retry"].delay(scene.key, "holder", True)
+            wait_until(lambda: state_of(retrying) == "RETRY", TIMEOUT)
+
+        def is_each_deferral_heard():
+            state_of(retrying)
+            deferrals = scene.events("contended", id=retrying.id)
+            return heard.count((retrying.id, "task-retried")) == len(deferrals)
+
+        # As with Celery's own retries, a slow slot's event could come after the next attempt's.
+        scene.wait_for("started", name="holder")
+        wait_until(is_each_deferral_heard, TIMEOUT)
+        scene.finish()
         expect(dict.fromkeys(results, "SUCCESS") | ended)

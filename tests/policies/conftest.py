@@ -1,1 +1,1 @@
-from tests.messages.scene import new_scene, scene, setup  # noqa: F401
+from tests.messages.scene import always_patient, new_scene, scene, setup  # noqa: F401

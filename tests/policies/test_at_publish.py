@@ -1,6 +1,8 @@
 """Deduplication when a call is made, and keys that never stay stuck."""
 
+import os
 import pickle
+import signal
 import subprocess
 import sys
 from unittest import mock
@@ -16,12 +18,18 @@ from kombu import Producer
 from celery_redislock import was_skipped
 from celery_redislock.storage.calls import SWEEP
 from celery_redislock.storage.store import RENEW
+from celery_redislock.values.options import LockOptions
 from testbed import RedisServer, wait_until
-from tests.messages.scene import LEASE, TASKS, TIMEOUT, Scene, get
+from tests.messages.scene import SHORT_LEASES, TASKS, TIMEOUT, Scene, get
+from tests.support.stalls import SHORT_LEASE
+
+LEASE = LockOptions().lease
 
 CALLER = """
 import sys
 from tests.messages.tasks import job
+from tests.support.stalls import patient_publishing
+patient_publishing().start()
 results = [job["auto"].delay(sys.argv[1], "holder", True) for _ in range(25)]
 published = sum(not result.deduplicated for result in results)
 print(*{result.id for result in results}, published, flush=True)
@@ -33,10 +41,10 @@ def received(scene, result):
     return scene.setup.worker.logs().count(f"[{result.id}] received")
 
 
-def age_claim(scene):
-    """As if the queued call had been published a lease ago."""
+def age_claim(scene, seconds=LEASE):
+    """As if the queued call had been published so much earlier."""
     [claim] = scene.keys(":queued:*")
-    scene.redis.hincrby(claim, "published", -LEASE * 1000)
+    scene.redis.hincrby(claim, "published", -round(seconds * 1000))
 
 
 def test_100_calls_from_several_processes_are_one_run(scene):
@@ -210,12 +218,13 @@ def test_a_call_one_lease_after_a_lost_message_runs_for_both(scene):
 
 @pytest.mark.parametrize("polls", [False, True])
 def test_a_caller_that_shares_a_lost_message_revives_it(scene, polls):
-    task = scene.tasks.job["auto"]
+    task = scene.tasks.brief
     lost, _ = scene.intercept(task.si(scene.key))
+    age_claim(scene, -TIMEOUT)  # It stays fresh, however long the next steps take.
     shared = task.delay(scene.key)
     with pytest.raises(ResultTimeout):
         shared.get(timeout=0.05)
-    age_claim(scene)
+    age_claim(scene, TIMEOUT + SHORT_LEASE)
     if polls:
         wait_until(shared.ready, TIMEOUT)
     assert (get(shared), get(lost), scene.started()) == ("run", "run", ["run"])
@@ -236,7 +245,7 @@ def test_a_backlog_of_many_leases_gives_one_run(scene):
 
 @pytest.mark.slow
 def test_purged_calls_hold_up_nothing(new_scene):
-    scene = new_scene(workers=0)
+    scene = new_scene(workers=0, config=SHORT_LEASES)
     auto, queue = scene.tasks.job["auto"], scene.tasks.job["queue"]
     auto.delay(scene.key)
     shared, parked = auto.delay(scene.key), queue.delay(f"{scene.key}-line")
@@ -248,7 +257,7 @@ def test_purged_calls_hold_up_nothing(new_scene):
 
 @pytest.mark.slow
 def test_shared_runs_fail_when_their_worker_is_killed(new_scene):
-    scene = new_scene()
+    scene = new_scene(config=SHORT_LEASES)
     task, first = scene.tasks.job["auto"], scene.setup.worker
     scene.hold(task)
     shared = [task.delay(scene.key)]
@@ -258,6 +267,7 @@ def test_shared_runs_fail_when_their_worker_is_killed(new_scene):
     scene.journal.open_gate(f"{other_key}/try0")
     scene.journal.wait_for("started", name="try1", timeout=TIMEOUT)
 
+    scene.wait_for_acks()  # Or RabbitMQ would deliver the messages again.
     first.kill()
     scene.setup.add_worker()
     for result in shared:
@@ -294,14 +304,21 @@ def test_a_shared_run_that_goes_on_without_its_lock_is_not_taken_for_dead(scene)
     results = [task.delay(scene.key, "holder", True) for _ in range(2)]
     free_workers()
     scene.wait_for("started")
-    scene.assert_tidy()  # The lock has lapsed, and no sweep is due for it.
+    # The run says so a tenth of a lease before the lock lapses, and a stall may be longer.
+    sweeping = scene.setup.worker.process.pid
+    os.kill(sweeping, signal.SIGSTOP)
+    try:
+        scene.assert_tidy()  # The lock has lapsed, and no sweep is due for it.
+    finally:
+        os.kill(sweeping, signal.SIGCONT)
     assert [result.state for result in results] == ["PENDING"] * 2
     scene.finish()
     assert [get(result) for result in results] == ["holder"] * 2
 
 
 @pytest.mark.slow
-def test_with_redis_frozen_calls_are_published_and_run_later(new_scene):
+def test_with_redis_frozen_calls_are_published_and_run_later(new_scene, patient_caller):
+    patient_caller.stop()
     with RedisServer() as locks:
         scene = new_scene(config={"redislock_url": locks.url})
         locks.freeze()
@@ -319,13 +336,11 @@ def test_under_the_rpc_backend_every_caller_gets_an_answer_of_its_own(new_scene)
         scene = new_scene(config={"redislock_url": locks.url, "result_backend": "rpc://"})
         job, key = scene.tasks.job, scene.key
         holder = scene.hold(job["join"])
-        results = {"joined": job["join"].delay(key)}
-        scene.held_back(results["joined"])
-        results["skipped"] = job["skip"].delay(key)
-        for name, policy in [("a", "queue"), ("b", "retry"), ("old", "latest"), ("c", "latest")]:
+        calls = {"joined": "join", "skipped": "skip", "a": "queue", "b": "retry"}
+        results = {}
+        for name, policy in (calls | {"old": "latest", "c": "latest"}).items():
             results[name] = job[policy].delay(key, name)
-        for result in results.values():
-            scene.held_back(result)
+            scene.held_back(results[name])
         scene.finish()
         assert not any(result.deduplicated for result in results.values())
         values = [get(result) for result in (holder, *results.values())]

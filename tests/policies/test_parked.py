@@ -15,7 +15,7 @@ from kombu.exceptions import ContentDisallowed
 from celery_redislock import LockConfigError, LockHeld, LockUnavailable
 from celery_redislock.storage.calls import Calls
 from testbed import wait_until
-from tests.messages.scene import SLOTS, TASKS, TIMEOUT, Scene, get
+from tests.messages.scene import SHORT_LEASES, SLOTS, TASKS, TIMEOUT, Scene, get
 
 
 def names(count):
@@ -328,7 +328,7 @@ def test_join_promotes_one_joiner_when_the_holder_dies(scene):
     "step", ["before the release", "after the release", "after publishing", "after the ack"]
 )
 def test_every_parked_call_starts_once_whichever_step_is_killed(new_scene, step):
-    scene = new_scene(pool="solo", env={"DIE_AT": step})
+    scene = new_scene(pool="solo", env={"DIE_AT": step}, config=SHORT_LEASES)
     task, line = scene.tasks.job["queue"], ["second", "third", "fourth"]
     scene.hold(task)
     results = [task.delay(scene.key, name) for name in line]
@@ -343,7 +343,7 @@ def test_every_parked_call_starts_once_whichever_step_is_killed(new_scene, step)
 
 @pytest.mark.slow
 def test_a_format_that_workers_refuse_fails_and_blocks_nobody(new_scene):
-    scene = new_scene(workers=0)
+    scene = new_scene(workers=0, config=SHORT_LEASES)
     scene.setup.add_worker(config={"accept_content": ["json"]})
     task = scene.tasks.job["queue"]
     published, parked = (task.apply_async([scene.key], serializer="pickle") for _ in range(2))
