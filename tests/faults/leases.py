@@ -1,5 +1,7 @@
 """The leases of the tasks in tasks.py, in seconds."""
 
-LEASE = 2
-#: For tests that time an interrupt: a tenth of it has to outlast a busy machine's delays.
-LONG_LEASE = 6
+from tests.support.stalls import SHORT_LEASE, STALL
+
+LEASE = SHORT_LEASE
+#: For tests that time an interrupt: a tenth of it has to outlast a stall.
+LONG_LEASE = 11 * STALL

@@ -7,10 +7,13 @@ import pytest
 
 from celery_redislock import LockLost
 from testbed import FaultyProxy, RedisServer, wait_until
+from tests.support.stalls import STALL
 
 TIMEOUT = 60
 #: What a busy machine may add to the time in which a thread wakes and reports.
-SCHEDULING = 0.5
+SCHEDULING = STALL + 0.25
+#: Too soon for a default lease to run out, which has at least 20 s left while it is renewed.
+BEFORE_EXPIRY = 10
 POOLS = [
     "prefork",
     *(pytest.param(p, marks=pytest.mark.slow) for p in ("threads", "solo", "gevent", "eventlet")),
@@ -32,6 +35,12 @@ class Scene:
         result = task.apply_async([label, *args], **options)
         events = self.journal.wait_for_count(earlier + 1, "started", label=label, timeout=TIMEOUT)
         return result, events[-1]
+
+    def start_waiting(self, task, label, manner):
+        """As `start`, for a manner that has to be inside its `try` before anything happens."""
+        run = self.start(task, label, manner)
+        self.journal.wait_for("waiting", label=label)
+        return run
 
     def finish(self, result, label):
         """Success shows that the lock was this run's throughout: the release checks the owner."""

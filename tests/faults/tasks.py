@@ -16,6 +16,7 @@ journal = Journal()
 
 
 def wait(label):
+    journal.record("waiting", label=label)
     journal.wait_at_gate(label)
 
 
@@ -33,10 +34,11 @@ def hold_gil(label, seconds):
     ctypes.PyDLL(None).sleep(seconds)
 
 
-def catch_everything(label):
-    for _ in range(3):
+def catch_everything(label, times=3):
+    """Not a loop, between whose rounds an interrupt could land."""
+    if times:
         try:
-            wait(label)
+            catch_everything(label, times - 1)
         except BaseException:
             journal.record("swallowed", label=label)
     wait(label)
@@ -112,6 +114,12 @@ fixed = declare("fixed", lease=LEASE, renew=False)
 stubborn = declare("stubborn", lease=LEASE, on_lost="continue")
 strict = declare("strict", on_unavailable="raise")
 reckless = declare("reckless", on_unavailable="run")
+
+
+@app.task(name="occupy")
+def occupy(gate):
+    journal.record("occupied")
+    journal.wait_at_gate(gate, timeout=120)
 
 
 def record_loss(name, reason, **_):

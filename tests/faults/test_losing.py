@@ -7,7 +7,7 @@ import pytest
 from celery_redislock import LockUnavailable
 from testbed import wait_until
 from tests.faults.leases import LEASE, LONG_LEASE
-from tests.faults.scene import SCHEDULING, TIMEOUT, Scene, key
+from tests.faults.scene import BEFORE_EXPIRY, SCHEDULING, TIMEOUT, Scene, key
 
 
 def test_on_lost_continue_only_reports(scene, label):
@@ -23,16 +23,17 @@ def test_on_lost_continue_only_reports(scene, label):
     [("capped", "max_hold"), pytest.param("fixed", "fixed lease", marks=pytest.mark.slow)],
 )
 def test_a_limit_on_the_hold_interrupts_the_body(scene, label, task, reason):
+    sent = time.time()
     result, started = scene.start(getattr(scene.tasks, task), label, "sleep")
-    assert scene.expiry(label) < started.time + 1.1 * LEASE + SCHEDULING
+    assert scene.expiry(label) < started.time + 1.11 * LEASE
     scene.fails_as_lost(result, label, reason)
-    held = scene.journal.wait_for("unwound", label=label).time - started.time
-    assert LEASE / 2 < held < LEASE + SCHEDULING
+    unwound = scene.journal.wait_for("unwound", label=label)
+    assert sent + 0.9 * LEASE < unwound.time < started.time + LEASE + SCHEDULING
     assert scene.holder(label) is None
 
 
 def test_a_loss_does_not_hide_the_bodys_own_exception(scene, label):
-    result, _ = scene.start(scene.tasks.brief, label, "fail_in_cleanup")
+    result, _ = scene.start_waiting(scene.tasks.brief, label, "fail_in_cleanup")
     scene.redis.delete(key(label))
     with pytest.raises(KeyError, match=label):
         result.get(timeout=TIMEOUT)
@@ -84,7 +85,7 @@ def test_a_failed_release_does_not_fail_the_task_and_is_made_up_for(scene, label
     scene.finish(result, label)
     assert scene.holder(label)
     scene.proxy.heal()
-    scene.wait_until_free(label, timeout=10)
+    scene.wait_until_free(label, timeout=BEFORE_EXPIRY)
 
 
 def test_a_lost_reply_to_the_acquire_runs_the_body_once(scene, label):

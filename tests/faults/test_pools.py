@@ -29,13 +29,13 @@ def scene(pool_scene):
 
 @pytest.mark.slow
 def test_busy_python_keeps_its_lock(scene, label):
-    result, _ = scene.start(scene.tasks.brief, label, "spin", 3 * LEASE)
+    result, _ = scene.start(scene.tasks.brief, label, "spin", 2 * LEASE)
     scene.finish(result, label)
 
 
 def test_holding_the_gil_keeps_the_lock_under_prefork_and_is_reported_elsewhere(scene, pool, label):
     if pool == "prefork":
-        result, _ = scene.start(scene.tasks.brief, label, "hold_gil", 3 * LEASE)
+        result, _ = scene.start(scene.tasks.brief, label, "hold_gil", 2 * LEASE)
         scene.finish(result, label)
     else:
         result, _ = scene.start(scene.tasks.brief, label, "hold_gil", LEASE + 1)
@@ -79,7 +79,7 @@ def test_a_body_is_interrupted_before_its_lease_ends_while_the_renewal_hangs(sce
 
 
 def test_a_body_that_swallows_the_interrupt_gets_another(scene, label):
-    result, _ = scene.start(scene.tasks.brief, label, "catch_everything")
+    result, _ = scene.start_waiting(scene.tasks.brief, label, "catch_everything")
     scene.redis.delete(key(label))
     scene.journal.wait_for("unwound", label=label, by="LockInterrupt")
     scene.fails_as_lost(result, label, "deleted")

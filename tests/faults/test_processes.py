@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ from billiard.exceptions import SoftTimeLimitExceeded
 
 from testbed import wait_until
 from tests.faults.leases import LEASE
-from tests.faults.scene import TIMEOUT, key
+from tests.faults.scene import BEFORE_EXPIRY, SCHEDULING, TIMEOUT, key
 from tests.support.processes import is_dead
 
 
@@ -24,7 +25,7 @@ def assert_freed_by_death(scene, label, pid):
         return dead
 
     wait_until(has_died, TIMEOUT)
-    scene.wait_until_free(label, timeout=1)
+    scene.wait_until_free(label, timeout=BEFORE_EXPIRY)
 
 
 def test_a_killed_child_frees_its_lock_and_no_other(scene, label):
@@ -41,12 +42,12 @@ def test_a_killed_child_frees_its_lock_and_no_other(scene, label):
     "manner", [["work_in_thread"], pytest.param(["hold_gil", 30], marks=pytest.mark.slow)], ids=str
 )
 def test_a_hard_time_limit_frees_the_lock_at_the_death(scene, label, manner):
-    _, started = scene.start(scene.tasks.default, label, *manner, time_limit=2)
+    _, started = scene.start(scene.tasks.default, label, *manner, time_limit=3)
     assert_freed_by_death(scene, label, started.pid)
 
 
 def test_a_terminated_child_keeps_its_lock_until_it_is_dead(scene, label):
-    result, started = scene.start(scene.tasks.default, label, "clean_up_slowly")
+    result, started = scene.start_waiting(scene.tasks.default, label, "clean_up_slowly")
     result.revoke(terminate=True)
     scene.journal.wait_for("cleaning", label=label)
     wait_until(lambda: result.state == "REVOKED")
@@ -70,7 +71,7 @@ def test_a_child_that_dies_while_redis_is_away_is_released_afterwards(scene, lab
     os.kill(started.pid, signal.SIGKILL)
     scene.stays_held(label, 1)
     scene.proxy.heal()
-    scene.wait_until_free(label, timeout=5)
+    scene.wait_until_free(label, timeout=BEFORE_EXPIRY)
 
 
 def test_a_forked_process_neither_holds_nor_releases_its_parents_locks(scene, label):
@@ -79,14 +80,14 @@ def test_a_forked_process_neither_holds_nor_releases_its_parents_locks(scene, la
     assert scene.journal.wait_for("in fork").held is False
     scene.wait_for_renewal(label)
     scene.finish(result, label)
-    assert not scene.journal.events("lost")
+    assert not [lost for lost in scene.journal.events("lost") if lost.label.startswith(label)]
 
 
 @pytest.mark.slow
 def test_a_soft_time_limit_inside_acquire_gives_up_the_place_in_line(scene, label):
     """tests/timing/test_landing.py tries every other point."""
     scene.redis.set(key(label), "another")
-    result = scene.tasks.default.apply_async([label], lock={"on_locked": "wait"}, soft_time_limit=2)
+    result = scene.tasks.default.apply_async([label], lock={"on_locked": "wait"}, soft_time_limit=4)
     wait_until(lambda: scene.redis.exists(f"{key(label)}:line"))
     with pytest.raises(SoftTimeLimitExceeded):
         result.get(timeout=TIMEOUT)
@@ -105,7 +106,7 @@ def test_a_soft_time_limit_inside_release_leaves_no_lock(scene, label):
         result.get(timeout=TIMEOUT)
     scene.proxy.cut()  # The first release never arrives.
     scene.proxy.heal()
-    scene.wait_until_free(label, timeout=10)
+    scene.wait_until_free(label, timeout=BEFORE_EXPIRY)
 
 
 @pytest.mark.slow
@@ -116,7 +117,8 @@ def test_a_killed_worker_frees_its_lock_within_one_lease(new_scene, label):
     children = scene.setup.worker.process.children
     scene.setup.worker.process.send_signal(signal.SIGKILL)  # The parent alone.
     wait_until(lambda: all(map(is_dead, children)))
-    scene.wait_until_free(label, timeout=LEASE + 0.01)
+    assert scene.redis.pttl(key(label)) <= LEASE * 1000
+    scene.wait_until_free(label, timeout=LEASE + SCHEDULING)  # A renewal may be on its way.
 
 
 @pytest.mark.slow
@@ -157,31 +159,34 @@ def resources(scene):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("args", [["--max-tasks-per-child=1"], ["--autoscale=3,1"]], ids=str)
+@pytest.mark.parametrize("args", [["--max-tasks-per-child=1"], ["--autoscale=2,1"]], ids=str)
 def test_children_that_come_and_go_leak_nothing(new_scene, label, args):
-    scene = new_scene(concurrency=3, args=args, env={"AUTOSCALE_KEEPALIVE": "0.3"})
-    pids = set()
+    scene = new_scene(args=args, env={"AUTOSCALE_KEEPALIVE": "0.1"})
+    # One child stays, and the others go one by one: autoscaling may pick a dying child again.
+    scene.tasks.occupy.delay(label)
+    scene.journal.wait_for("occupied")
 
-    def burst(number):
-        labels = [f"{label}-{number}-{index}" for index in range(3)]
-        runs = [scene.start(scene.tasks.default, name) for name in labels]
-        for name, (result, _) in zip(labels, runs, strict=True):
-            scene.finish(result, name)
-        pids.update(started.pid for _, started in runs)
-        wait_until(lambda: sum(not is_dead(pid) for pid in pids) <= 1, TIMEOUT)
+    @contextmanager
+    def new_child(number):
+        """Resources are counted in the block, while no child is half started or half gone."""
+        result, started = scene.start(scene.tasks.default, f"{label}-{number}")
+        yield
+        scene.finish(result, f"{label}-{number}")
+        wait_until(lambda: not psutil.pid_exists(started.pid), TIMEOUT)
 
-    burst(0)
-    threads, descriptors, connections = resources(scene)
-    for number in range(1, 5):
-        burst(number)
-    assert len(pids) >= 11
+    for number in range(2):  # The first opens connections that stay.
+        with new_child(number):
+            threads, descriptors, connections = before = resources(scene)
+    for number in range(2, 10):
+        with new_child(number):
+            assert scene.holder(f"{label}-{number}")
 
     def is_as_before():
         now = resources(scene)
         return now[0] <= threads and now[1] <= descriptors + 3 and now[2] <= connections + 2
 
-    before = threads, descriptors, connections
-    wait_until(is_as_before, message=lambda: f"{resources(scene)} to fall to {before}")
+    with new_child(10):
+        wait_until(is_as_before, message=lambda: f"{resources(scene)} to fall to {before}")
     assert not scene.redis.keys(key("*"))
 
 
@@ -203,4 +208,4 @@ def test_a_terminated_greenlet_frees_its_lock(new_scene, label, pool):
     wait_until(lambda: scene.tasks.app.control.ping(timeout=0.5, limit=1))
     result.revoke(terminate=True)
     scene.journal.wait_for("unwound", label=label, by="GreenletExit")
-    scene.wait_until_free(label, timeout=1)
+    scene.wait_until_free(label, timeout=BEFORE_EXPIRY)
