@@ -68,12 +68,14 @@ def gate(elsewhere):
 
 
 @pytest.fixture
-def heard():
-    """Each signal that is sent, as a dict of its arguments with its name under "signal"."""
+def heard(app):
+    """Each signal of the app's tasks, as a dict of its arguments with its name under "signal"."""
     events = []
 
     def receiver(signal, **arguments):
-        events.append({"signal": signal.name, **arguments})
+        # A lock that an earlier test left behind may be renewed or lost at any time.
+        if getattr(arguments["sender"], "app", None) is app:
+            events.append({"signal": signal.name, **arguments})
 
     with ExitStack() as cleanup:
         for name in signals.__all__:

@@ -1,6 +1,7 @@
 """Direct calls, `apply()` and eager mode, which have no broker to go back to."""
 
 import logging
+import threading
 import time
 from datetime import datetime, timedelta, timezone
 
@@ -18,6 +19,7 @@ from celery_redislock import (
     was_skipped,
 )
 from testbed import FaultyProxy, wait_until
+from tests.support.stalls import SHORT_LEASE
 
 WAYS = {
     "direct": lambda task, *args: task(*args),
@@ -306,7 +308,7 @@ def test_signals_tell_of_a_renewal_and_a_loss(app, heard, redis_client):
     def hear(name):
         return wait_until(lambda: [event for event in heard if event["signal"] == name])[0]
 
-    @singleton_task(app=app, key="k", lease=2, on_lost="continue")
+    @singleton_task(app=app, key="k", lease=SHORT_LEASE, on_lost="continue")
     def job():
         renewed = hear("lock_renewed")
         redis_client.delete("redislock:{k}")
@@ -320,5 +322,5 @@ def test_a_name_cannot_forge_a_log_line(declare, gate, caplog):
     job = declare()
     with gate.holding(job, "a\nb"), caplog.at_level(logging.INFO, "celery_redislock"):
         job("a\nb")
-    [line] = caplog.messages
+    [line] = [r.getMessage() for r in caplog.records if r.thread == threading.get_ident()]
     assert line.startswith(r'job skipped (duplicate): the lock "k:a\nb" is held by job[holder] on')

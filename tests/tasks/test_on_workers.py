@@ -3,16 +3,20 @@
 import itertools
 import re
 import time
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import uuid4
 
 import pytest
 
 from celery_redislock import LockConfigError, LockHeld, Locks, was_skipped
-from testbed import FaultyProxy, RedisServer
+from celery_redislock.values.periods import Every
+from testbed import FaultyProxy, RedisServer, wait_until
+from tests.support.stalls import SHORT_LEASE
 
 TASKS = "tests.tasks.worker_tasks"
+
+pytestmark = pytest.mark.usefixtures("patient_caller")
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +137,7 @@ def test_waiters_run_in_the_order_they_arrived(setup, hold, label):
 
 def test_a_run_longer_than_its_lease_stays_alone(setup, hold, label):
     holder = hold(setup.tasks.short_lease)
-    until = time.monotonic() + 1.5 * setup.tasks.LEASE
+    until = time.monotonic() + 1.5 * SHORT_LEASE
     while time.monotonic() < until:
         assert setup.tasks.short_lease.delay(label).get(timeout=30)["holder"] == holder.id
         time.sleep(0.2)
@@ -222,8 +226,8 @@ def start_beats(setup):
     """One beat that has imported the tasks, and one that has not."""
     beats = []
 
-    def start_beats(task, label, every):
-        config = {"beat_schedule": {"entry": {"task": task, "args": [label], "schedule": every}}}
+    def start_beats(task, label, **timing):
+        config = {"beat_schedule": {"entry": {"task": task, "args": [label], **timing}}}
         for module in (TASKS, "tests.tasks.beat_only"):
             beats.append(setup.add_beat(module=module, config=config))
 
@@ -235,22 +239,29 @@ def start_beats(setup):
 @pytest.mark.slow
 def test_two_beats_give_one_run_per_period(setup, start_beats, label):
     period, journal = setup.tasks.PERIOD, setup.journal
-    start_beats("refresh", label, period)
-    first, *_, last = journal.wait_for_count(7, "tick", timeout=90)
-    runs = [e for e in journal.events("started", label=label) if first.time <= e.time <= last.time]
-    assert abs(len(runs) - round((last.time - first.time) / period)) <= 1
-    assert journal.events("skipped", name=label)
+    start_beats("refresh", label, schedule=period)
+    journal.wait_for_count(7, "tick", timeout=90)
+    started = journal.wait_for_count(6, "started", label=label)
+    journal.wait_for("skipped", name=label)
+    early = journal.events("skipped", name=label, reason="period")
+    granted = {event.id: event.at for event in journal.events("granted", name=label)}
+
+    # A stall can cost a period its call, so each call is judged by when Redis saw it.
+    runs, slack = [granted[run.id] for run in started], Every.SLACK * period
+    for (first, earlier), (last, later) in itertools.combinations(enumerate(runs), 2):
+        assert later - earlier >= (last - first) * period - 2 * slack, "a run came too soon"
+    for skip in (granted[event.id] for event in early if granted[event.id] < runs[-1]):
+        assert skip - max(run for run in runs if run < skip) <= period + slack, "one was due"
 
 
 @pytest.mark.slow
 def test_the_other_beats_call_takes_over_a_failed_run(setup, start_beats, label):
     journal = setup.journal
-    start_beats("takeover", label, 2)
+    overdue = datetime.now(timezone.utc) - timedelta(hours=2)
+    start_beats("takeover", label, schedule=3600, last_run_at=overdue)  # One call from each.
     failing = journal.wait_for("failing", label=label, timeout=60)
     journal.wait_for("tick")
     journal.wait_for("contended", name=label, holder=failing.id, outcome="retry")
-    for beat in setup.beats:
-        beat.kill()
     journal.open_gate(label)
     run = journal.wait_for("finished", label=label, timeout=90)
     assert journal.events("contended", id=run.id, outcome="retry")
@@ -305,10 +316,17 @@ def test_a_run_costs_two_round_trips_with_or_without_a_period(start_celery):
         def by_delay(task, label):
             return getattr(setup.tasks, task).delay(label)
 
-        def least(task, send):
+        def assert_costs(expected, task, send):
             """Connecting, loading scripts and the sweep only ever add to a count."""
-            return min(cost(task, uuid4().hex, send) for _ in range(8))
+            counts = []
 
-        for task in ("auto", "hourly"):
-            assert least(task, by_name) == least(task, by_delay) == 2
-        assert least("other", by_delay) == 3  # With the caller's check for a duplicate.
+            def has_been_undisturbed():
+                counts.append(cost(task, uuid4().hex, send))
+                return counts[-1] <= expected
+
+            wait_until(has_been_undisturbed, message=lambda: f"{expected} among {set(counts)}")
+            assert counts[-1] == expected
+
+        for task, send in itertools.product(("auto", "hourly"), (by_name, by_delay)):
+            assert_costs(2, task, send)
+        assert_costs(3, "other", by_delay)  # With the caller's check for a duplicate.

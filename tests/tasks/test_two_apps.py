@@ -41,7 +41,7 @@ def test_an_app_answers_only_for_its_own_tasks(redis_url, decorator, protocol):
 
 
 @pytest.fixture
-def service(redis_server, redis_url):
+def service(redis_server, redis_url, patient_caller):
     """Makes apps of one name, with their locks in one Redis and their broker in database `db`."""
 
     def service(db):

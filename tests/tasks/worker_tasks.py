@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from celery_redislock import SingletonTask, current_lock, signals, singleton_task
 from tests.support import Journal, make_app
+from tests.support.stalls import SHORT_LEASE
 
-LEASE = 2
 PERIOD = 2
 
 app = make_app()
@@ -29,7 +29,7 @@ def declare(name, key="{label}", **options):
 
 auto = declare("auto", backoff=0.1, dedupe=False)
 other = declare("other")
-short_lease = declare("short_lease", lease=LEASE, on_locked="skip", dedupe=False)
+short_lease = declare("short_lease", lease=SHORT_LEASE, on_locked="skip", dedupe=False)
 retrying = declare("retrying", on_locked="retry", backoff=0.1)
 waiting = declare("waiting", on_locked="wait", max_wait=60)
 raising = declare("raising", on_locked="raise")
@@ -73,6 +73,11 @@ def ship(order: Order):
 @singleton_task(app=app, name="own_name")
 def own_name(*args, **kwargs):
     return current_lock().name
+
+
+@signals.lock_acquired.connect
+def record_grant(name, task_id, token, **_):
+    journal.record("granted", name=name, id=task_id, at=token / 1e6)  # By Redis's clock.
 
 
 @signals.lock_contended.connect
