@@ -14,8 +14,9 @@ from ..values.names import Name, clean_name
 from ..values.options import count, parse
 from ..values.stable import as_sent
 from ..values.text import encode, quoted
+from .apps import store_finder
 from .options import share
-from .store import BLOOM, new_ticket, store_finder
+from .store import BLOOM, new_ticket
 
 _PARSERS = {"capacity": count(1, 10**10), "error_rate": share(1e-9, 0.5)}
 _SMALLEST, _LARGEST = 1024, 64 * 2**20

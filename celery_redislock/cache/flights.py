@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded
 
 from ..process import current_caller
+from .entry import Entry
 
 
 class Flight(Future[bytes | None]):
@@ -21,8 +21,8 @@ class Flights:
     def __init__(self) -> None:
         self._open: dict[bytes, Flight] = {}
 
-    def lead_or_follow(self, key: bytes, fill: Callable[[], Any]) -> Any:
-        """What `fill` returns, which has a `payload`; or another caller's `Flight`, ended."""
+    def lead_or_follow(self, key: bytes, fill: Callable[[], Entry]) -> Entry | Flight:
+        """What `fill` returns, or another caller's flight once it has ended."""
         mine, payload = Flight(), None
         error: Exception | None = None
         try:

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 from uuid import UUID
 
-from ..tasks.decorator import singleton_task
 from ..tasks.task import SingletonTask
 from ..values.arguments import Parameters
 from ..values.errors import LockConfigError, LockUnavailable
 from ..values.keys import Key, compile_key
 from ..values.text import quoted
-from .entry import UNREADABLE
-from .refreshes import NamedTask
-from .signals import cache_hit
-from .slot import Slot, Source, lock_name
-from .store import STATE, CacheStore, store_finder
+from . import loading
+from .apps import store_finder
+from .entry import NO_VALUE
+from .slot import Slot, Source
+from .store import CacheStore
+from .task import declare_task
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,63 +41,55 @@ class Cached(Generic[P, R]):
         self._remembered: Callable[..., tuple[str, bytes]]
         self._remembered = functools.lru_cache(_REMEMBERED_KEYS)(self._locate)
         self._may_have_twins = "<locals>" in source.name and not isinstance(key, str)
-        self._options = source.options
-        self.task = cast(SingletonTask, NamedTask(source.task_name, self._declare_task(app)))
+        self.task = declare_task(source, self._slot, self._name, app)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        # The two kinds of hit that have to be fast are spelt out here. `Slot` does the rest.
-        store, source, options = self._store(), self._source, self._options
+        # The two kinds of hit that have to be fast are spelt out here. `loading` does the rest.
+        store, source, options = self._store(), self._source, self._source.options
         is_simple = _are_ids(map(type, (*args, *kwargs.values()) if kwargs else args))
         locate = self._remembered if is_simple and self._remembers else self._locate
         name, key = locate(store, *args, **kwargs)
         value: R
-        form, missing = source.format, False
+        missing = False
         if options.local_ttl:
             if make := store.tier.get(key):
-                if cache_hit.receivers:
-                    cache_hit.send(source.name, tier="local")
+                source.report_hit("local")
                 value = make()
                 return value
         else:
-            command = (b"MGET", key, key + STATE) if options.stale_ttl else (b"GET", key)
             try:
-                reply = store.outages.ask(key, store.link.command, key, command)
+                data, state = store.glance(key, options.stale_ttl > 0)
             except LockUnavailable:
                 pass
             else:
-                data, state = reply if options.stale_ttl else (reply, None)
-                missing = data is None
-                if not missing and data.startswith(form.start if state else form.never_stale):
-                    value = form.value_of(data.partition(b"\n")[2])
-                    if not (missing := value is UNREADABLE):
-                        if cache_hit.receivers:
-                            tier = "stale" if state == b"stale" else "redis"
-                            cache_hit.send(source.name, tier=tier)
-                        return value
-        value = Slot(source, store, name, key, args, kwargs).get(missing)
+                if data is None:
+                    missing = True
+                elif (value := source.format.glance(data, state)) is not NO_VALUE:
+                    source.report_hit("stale" if state == b"stale" else "redis")
+                    return value
+        value = loading.get(Slot(source, store, name, key, args, kwargs), missing)
         return value
 
     def refresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Loads the value now, stores it and returns it."""
-        entry = self._slot(args, kwargs).refresh()
+        entry = loading.refresh(self._slot(*args, **kwargs))
         assert entry is not None
         return cast(R, entry.value)
 
     def put(self, value: R, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._slot(args, kwargs).put(self._source.format.entry_of(value))
+        self._slot(*args, **kwargs).put(self._source.format.entry_of(value))
 
     def evict(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._slot(args, kwargs).put(None)
+        self._slot(*args, **kwargs).evict()
 
     def put_on_commit(self, value: R, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """`put`, with the value as it is now, once Django's transaction has committed."""
-        slot, entry = self._slot(args, kwargs), self._source.format.entry_of(value)
+        slot, entry = self._slot(*args, **kwargs), self._source.format.entry_of(value)
         _on_commit(lambda: slot.put(entry))
 
     def evict_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """`evict`, once Django's transaction has committed."""
-        slot = self._slot(args, kwargs)
-        _on_commit(lambda: slot.put(None))
+        _on_commit(self._slot(*args, **kwargs).evict)
 
     def warm(
         self, calls: Iterable[Any], progress: Callable[[int, int], object] | None = None
@@ -110,8 +102,8 @@ class Cached(Generic[P, R]):
             raise LockConfigError(f"{self._source.name}: warm takes a list: [{quoted(calls)}].")
         calls, loaded = list(calls), 0
         for done, call in enumerate(calls, 1):
-            slot = self._slot(call if isinstance(call, tuple) else (call,), {})
-            loaded += slot.refresh(unless_fresh=True) is not None
+            slot = self._slot(*call) if isinstance(call, tuple) else self._slot(call)
+            loaded += loading.refresh(slot, unless_fresh=True) is not None
             if progress is not None:
                 progress(done, len(calls))
         return loaded
@@ -132,32 +124,12 @@ class Cached(Generic[P, R]):
                 f"{subject}: two functions of this name would share a task, or entries. "
                 "Give each its own name=."
             )
-        name = self._name_of(self._parameters.bind(args, kwargs))
+        name = self._name(*args, **kwargs)
         return name, store.entry_key(name)
 
-    def _slot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Slot:
+    def _slot(self, /, *args: Any, **kwargs: Any) -> Slot:
         store = self._store()
         return Slot(self._source, store, *self._locate(store, *args, **kwargs), args, kwargs)
-
-    def _declare_task(self, app: Any) -> SingletonTask:
-        """It takes the lock that readers load under, so `refresh` enters that again."""
-
-        @functools.wraps(self._source.function, updated=())
-        def refresh(*args: Any, **kwargs: Any) -> None:
-            self._slot(args, kwargs).refresh()
-
-        def is_due(*args: Any, **kwargs: Any) -> bool:
-            entry = self._slot(args, kwargs).fresh()
-            return entry is None or entry.age >= self._options.min_age
-
-        return singleton_task(
-            name=self._source.task_name,
-            key=lambda *args, **kwargs: lock_name(self._name(*args, **kwargs)),
-            only_if=is_due,
-            on_locked="skip",
-            lease=self._options.lease,
-            app=app,
-        )(refresh)
 
 
 def _on_commit(action: Callable[[], None]) -> None:

@@ -12,7 +12,6 @@ from cachetools import LRUCache
 
 from ..storage.failover import FailoverLink
 from ..storage.link import Link
-from ..storage.server import Server
 from ..storage.subscription import subscribe
 from ..values.errors import LockUnavailable
 
@@ -28,7 +27,7 @@ _tiers: "WeakSet[LocalTier]" = WeakSet()
 
 
 class LocalTier:
-    """It lasts as long as its subscription, which ends once it is long empty, or at a failover."""
+    """It lasts as long as its subscription, which ends once its last copy is long dead."""
 
     def __init__(self, link: Link, channel: bytes) -> None:
         self._mutex = threading.Lock()
@@ -37,7 +36,6 @@ class LocalTier:
         )
         self._subscribed = threading.Event()
         self._link, self._channel = link, channel
-        self._server: Server | None = None
         self._needed_until = 0.0
         self._changes = 0
         self.ended = False
@@ -57,7 +55,7 @@ class LocalTier:
             is_first = not self._needed_until
             self._needed_until = max(self._needed_until, monotonic())
         if is_first:
-            subscribe(self._choose_server, self._channel, self)
+            subscribe(self._link.broadcaster, self._channel, self)
             self._subscribed.wait(_SUBSCRIPTION_WAIT)
         return self._changes
 
@@ -68,16 +66,13 @@ class LocalTier:
         loads: Callable[[bytes], Any],
         expires: float,
         mark: int,
-        in_outage: bool = False,
+        in_outage: bool,
     ) -> None:
         """Keeps nothing whose change may have been announced already, or would not be heard."""
         copy = (expires, partial(loads, payload), len(key) + len(payload) + _BYTES_PER_COPY)
         with self._mutex:
-            if (
-                mark == self._changes
-                and not self.ended
-                and (in_outage or self._subscribed.is_set())
-            ):
+            will_hear = not self.ended and (in_outage or self._subscribed.is_set())
+            if will_hear and mark == self._changes:
                 self._copies[key] = copy
                 self._needed_until = max(self._needed_until, expires)
 
@@ -98,23 +93,13 @@ class LocalTier:
             (self._subscribed.set if active else self._subscribed.clear)()
 
     def keep_listening(self) -> bool:
-        is_replaced = self._server_is_replaced()
-        with self._mutex:
-            self.ended = is_replaced or monotonic() > self._needed_until + _IDLE_EXIT
-            if self.ended:
-                self._copies.clear()
-        return not self.ended
-
-    def _choose_server(self) -> Server:
-        self._server = self._link.broadcaster()
-        return self._server
-
-    def _server_is_replaced(self) -> bool:
-        """A former primary that lives on keeps the connection open, and tells of no write."""
-        if self._server is not None and isinstance(self._link, FailoverLink):
+        # A former primary that lives on tells of no write, and only a link that is used finds out.
+        if isinstance(self._link, FailoverLink):
             with suppress(LockUnavailable):
-                return self._link.broadcaster() is not self._server
-        return False
+                self._link.broadcaster()
+        with self._mutex:
+            self.ended = monotonic() > self._needed_until + _IDLE_EXIT
+        return not self.ended
 
 
 def clear_all() -> None:

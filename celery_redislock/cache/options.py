@@ -1,5 +1,6 @@
 """The options of `@cached`."""
 
+import math
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -52,10 +53,10 @@ class CacheOptions:
         clean.setdefault("min_age", min(clean["ttl"] / 2, _LONGEST_DEFAULT_MIN_AGE))
         return cls(**clean)
 
-    def lifetimes(self, value: Any) -> tuple[float, float]:
-        """How long a new entry is fresh, and how long it is then stale."""
+    def lifetimes(self, value: Any) -> tuple[int, int]:
+        """For how many milliseconds a new entry is fresh, and for how many it is then stale."""
         fresh, stale = (self.none_ttl, 0.0) if value is None else (self.ttl, self.stale_ttl)
-        return fresh * (1 - self.jitter * random.random()), stale
+        return math.ceil(1000 * fresh * (1 - self.jitter * random.random())), int(1000 * stale)
 
     @property
     def refresh_pause(self) -> float:

@@ -24,14 +24,16 @@ class Outages:
 
     def ask(self, key: bytes, request: Callable[..., Any], *args: Any) -> Any:
         """Makes a request about `key`, unless the server that has the key is being left alone."""
-        if self._node_of is None:
-            return self._ask(self._link, request, args)
-        return self._ask(self._ask(self._link, self._node_of, (key,)), request, args)
-
-    def warn(self, error: LockUnavailable) -> None:
-        if (now := monotonic()) >= self._warn_again_at:
-            self._warn_again_at = now + _WARN_EVERY
-            logger.warning("Each process loads its cached values for itself. %s", error)
+        try:
+            server = self._link
+            if self._node_of is not None:
+                server = self._ask(server, self._node_of, (key,))
+            return self._ask(server, request, args)
+        except LockUnavailable as error:
+            if (now := monotonic()) >= self._warn_again_at:
+                self._warn_again_at = now + _WARN_EVERY
+                logger.warning("Each process loads its cached values for itself. %s", error)
+            raise
 
     def _ask(self, server: Link, request: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         started, resting = monotonic(), self._ask_again_at

@@ -1,4 +1,4 @@
-"""The two ways to a refresh in a worker: from beat, and from a stale read."""
+"""Publishing the refresh that a stale read asks for."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,34 +7,6 @@ from typing import Any
 
 from ..process import logger
 from ..values.text import printable
-
-
-class NamedTask(str):
-    """A task that is also its own name, because a name is all that beat's schedulers take."""
-
-    _task: Any
-
-    def __new__(cls, name: str, task: Any) -> "NamedTask":
-        named = super().__new__(cls, name)
-        vars(named)["_task"] = task
-        return named
-
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("__"):  # Looking at it must not finalize the app.
-            raise AttributeError(attribute)
-        return getattr(self._task, attribute)
-
-    def __setattr__(self, attribute: str, value: Any) -> None:
-        setattr(self._task, attribute, value)
-
-    def __delattr__(self, attribute: str) -> None:
-        delattr(self._task, attribute)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._task(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
 
 
 class Refreshes:

@@ -1,25 +1,22 @@
 """One app's cache: its Redis, and what this process keeps beside it."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from celery import _state
-from celery.local import Proxy
-
+from ..locks.holds import holds_of, open_hold
+from ..locks.lock import Lock
 from ..locks.locks import Locks
 from ..locks.settings import setting
-from ..process import reset_now_and_after_fork
+from ..process import current_caller, reset_now_and_after_fork
 from ..storage.layout import Layout
 from ..storage.link import Keys, Link
 from ..storage.scripts import Script
 from ..storage.server import DEFAULT_TIMEOUT
 from ..storage.sources import is_quorum, open_link, with_app_options
 from ..storage.store import RENEWED
-from ..timing.lease import Lease
 from ..values.errors import LockConfigError, LockUnavailable
-from .entry import Packed
+from .entry import Entry
 from .flights import Flights
 from .local import LocalTier
 from .outages import Outages
@@ -33,7 +30,10 @@ READ, BEGIN, ABANDON, WRITE, BLOOM = (
 #: The longest load that can be stored, in milliseconds. A killed loader's ticket stays so long.
 _TICKET_TTL = 86_400_000
 #: An entry with a stale time has a second key, which holds "fresh" or "stale" or is missing.
-STATE = b":state"
+_STATE = b":state"
+#: Lua hashes each byte of an argument while Redis serves nobody, so a larger entry is uploaded.
+_LARGEST_ARGUMENT = 2**18
+_UPLOAD_TTL = 60_000
 
 
 class CacheStore:
@@ -68,6 +68,12 @@ class CacheStore:
             self.tier = LocalTier(self.link, self._channel)
         return self.tier
 
+    def glance(self, key: bytes, with_state: bool) -> tuple[bytes | None, bytes | None]:
+        """The entry's bytes and its state, by the cheapest request that there is."""
+        command = (b"MGET", key, key + _STATE) if with_state else (b"MGET", key)
+        reply = self.outages.ask(key, self.link.command, key, command)
+        return reply[0], reply[1] if with_state else None
+
     def read(self, key: bytes) -> tuple[bytes, int] | None:
         """The entry's bytes, and the milliseconds that it has left."""
         found: tuple[bytes, int] | None = self.outages.ask(key, self.link.run, READ, (key,), ())
@@ -84,61 +90,53 @@ class CacheStore:
             self.link.run(ABANDON, (key,), (ticket,))
 
     def end_load(
-        self, key: bytes, packed: Packed, ticket: bytes, lease: Lease | None, announce: bool
+        self, key: bytes, entry: Entry, ticket: bytes, lock: Lock | None, announce: bool
     ) -> None:
-        """Redis is asked about the lease, as a holder hears of a loss only at its next renewal."""
-        lock_store, link = self.locks.keeper.store, self.link
-        keys: Keys = (key,)
-        owner = b""
-        if lease is not None:
-            lock = lease.keys[0]
-            if list(lock_store.links) == [link] and link.shard_of(lock) == link.shard_of(key):
-                keys, owner = (key, lock), lease.owner
-            elif lock_store.renew([lease], DEFAULT_TIMEOUT) != [RENEWED]:
-                self.abandon_load(key, ticket)
-                return
-        self._write(keys, packed, ticket, owner, announce)
+        """Stores the entry, unless its ticket is void or its lock is lost."""
+        proof = ((), b"") if lock is None else self._proof_of(lock, key)
+        if proof is None:
+            return self.abandon_load(key, ticket)
+        data, (lock_keys, owner) = entry.header + entry.payload, proof
+        if len(data) > _LARGEST_ARGUMENT:
+            upload = key + b":upload:" + ticket
+            command = (b"SET", upload, data, b"PX", _UPLOAD_TTL)
+            self.outages.ask(key, self.link.command, upload, command)
+            data = b""
+        keys = (key, *lock_keys)
+        self.outages.ask(key, self._write, keys, data, entry, ticket, owner, announce)
 
-    def put(self, key: bytes, packed: Packed) -> None:
-        self._write((key,), packed, ticket=b"", owner=b"", announce=True)
+    def put(self, key: bytes, entry: Entry) -> None:
+        self.flights.close(key)
+        self._write((key,), entry.header + entry.payload, entry, b"", b"", announce=True)
 
     def claim_refresh(self, key: bytes, pause: float) -> bool:
         """True for one caller in each `pause`, until the entry is written."""
-        claim = (b"SET", key + STATE, b"stale", b"NX", b"PX", int(pause * 1000))
+        claim = (b"SET", key + _STATE, b"stale", b"NX", b"PX", int(pause * 1000))
         return bool(self.link.command(key, claim))
 
+    def _proof_of(self, lock: Lock, key: bytes) -> tuple[Keys, bytes] | None:
+        """The key and owner for the write to check, if it can. None if the lock is lost.
+
+        Redis is asked one way or the other, as a holder hears of a loss only at its next renewal.
+        """
+        keeper, link = self.locks.keeper, self.link
+        lease = open_hold(holds_of(current_caller()), keeper, lock.name)
+        if lease is None or not lease.is_live():
+            return None
+        lock_key = lease.keys[0]
+        if list(keeper.store.links) == [link] and link.shard_of(lock_key) == link.shard_of(key):
+            return (lock_key,), lease.owner
+        return ((), b"") if keeper.store.renew([lease], DEFAULT_TIMEOUT) == [RENEWED] else None
+
     def _write(
-        self, keys: Keys, packed: Packed, ticket: bytes, owner: bytes, announce: bool
+        self, keys: Keys, data: bytes, entry: Entry, ticket: bytes, owner: bytes, announce: bool
     ) -> None:
+        args = (data, entry.fresh_ms, entry.stale_ms, ticket, owner, self._channel, int(announce))
         try:
-            self.link.run(WRITE, keys, (*packed, ticket, owner, self._channel, int(announce)))
+            self.link.run(WRITE, keys, args)
         finally:
             self.tier.on_message(keys[0])
 
 
 def new_ticket() -> bytes:
     return os.urandom(12).hex().encode()
-
-
-def store_finder(bound_app: Any) -> Callable[[], CacheStore]:
-    """Finds the store of that app, or without one, of the app that is current at the time."""
-    declared_under = _state._tls.current_app
-
-    def find() -> CacheStore:
-        app = bound_app
-        if app is None:
-            app = _state.get_current_app()
-            # A new thread has no current app, and Celery makes up an unconfigured one for it.
-            if app.main == "default" and declared_under is not None:
-                app = declared_under
-        store: CacheStore | None = getattr(app, "_redislock_cache", None)
-        return _attach_store(app) if store is None else store
-
-    return find
-
-
-def _attach_store(app: Any) -> CacheStore:
-    if isinstance(app, Proxy):
-        app = app._get_current_object()
-    store: CacheStore = vars(app).setdefault("_redislock_cache", CacheStore(app))
-    return store

@@ -1,22 +1,33 @@
-from concurrent.futures import ThreadPoolExecutor
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 from celery import Celery
 
+from celery_redislock.cache.flights import Flight
 from celery_redislock.cache.signals import cache_hit
-from testbed import RedisServer
+from testbed import RedisServer, wait_until
 
 
 @pytest.fixture
-def new_app():
+def new_app(label):
     """Each app has connections and a local tier of its own, as another process would."""
+    made = []
 
     def make(url, **config):
+        # The memory broker's queues belong to the whole process.
         app = Celery("shop", broker="memory://", set_as_current=False)
-        app.conf.update(redislock_url=url, **config)
+        app.conf.update(redislock_url=url, task_default_queue=label, **config)
+        made.append(app)
         return app
 
-    return make
+    yield make
+    # Or their threads would go on writing and reconnecting during later tests.
+    for app in made:
+        if store := getattr(app, "_redislock_cache", None):
+            store.refreshes._sender.shutdown()
+            store.tier._needed_until = -math.inf
+            store.locks.close()
 
 
 @pytest.fixture
@@ -48,3 +59,16 @@ def tiers():
     cache_hit.connect(note)
     yield seen
     cache_hit.disconnect(note)
+
+
+@pytest.fixture
+def wait_for_followers(monkeypatch):
+    """Waits until that many callers are bound to another's load that is still under way."""
+    followed = []
+
+    def follow(flight):
+        followed.append(flight)
+        return Future.exception(flight)
+
+    monkeypatch.setattr(Flight, "exception", follow)
+    return lambda count: wait_until(lambda: sum(not f.done() for f in followed) >= count)

@@ -1,4 +1,3 @@
-import sys
 import threading
 
 from celery_redislock import cached
@@ -6,6 +5,8 @@ from testbed import wait_until
 
 ENTRY = "redislock:cache:{row:1}"
 LOCK = "redislock:{cached:row:1}"
+#: A load uploads so large a value before it stores it.
+LARGE = "x" * 2**19
 
 
 class Database:
@@ -38,19 +39,6 @@ class Database:
 
     def resume(self):
         self.running.set()
-
-
-def wait_for_followers(count):
-    """Until that many threads wait for another's load. Nothing but their stacks shows it."""
-
-    def follows(frame):
-        if frame is None or frame.f_back is None:
-            return False
-        if (frame.f_code.co_name, frame.f_back.f_code.co_name) == ("exception", "lead_or_follow"):
-            return not frame.f_locals["self"].done()  # Else it has merely not woken yet.
-        return follows(frame.f_back)
-
-    wait_until(lambda: sum(map(follows, sys._current_frames().values())) >= count)
 
 
 def make_stale(client, key=ENTRY):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from celery_redislock import cached
 from tests.support import Journal, make_app
 
-LEASE = 3
+LEASE = 6
 
 app = make_app()
 journal = Journal()

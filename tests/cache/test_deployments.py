@@ -4,7 +4,7 @@ import pytest
 
 from celery_redislock import BloomFilter, LockConfigError
 from testbed import Cluster, RedisServer, SentinelSet, wait_until
-from tests.cache.support import ENTRY, LOCK, Database, make_stale, wait_until_local
+from tests.cache.support import ENTRY, LARGE, LOCK, Database, make_stale, wait_until_local
 
 
 @pytest.fixture(params=["memory", "quorum", pytest.param("cluster", marks=pytest.mark.slow)])
@@ -32,6 +32,10 @@ def test_the_cache_works_on(url, new_app, tiers, label, threads):
         wait_until_local(row, tiers, row_id)
         writer.put("given", row_id)
         wait_until(lambda row_id=row_id: row(row_id) == "given")
+
+    large = Database(LARGE)
+    page = large.cached(app, key="page:{row_id}", name="page")
+    assert (page(1), page(1), large.loads) == (LARGE, LARGE, [1])
 
     brief = database.cached(app, key="brief:{row_id}", name="brief", ttl=0.05, stale_ttl=600)
     assert brief(1) == "old"

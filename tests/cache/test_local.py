@@ -84,11 +84,11 @@ def test_the_tier_is_bounded(app, tiers):
     assert tiers == ["local", "redis"]
 
 
-def test_an_idle_tier_unsubscribes_and_comes_back(new_app, own_redis, tiers, monkeypatch):
+def test_an_idle_tier_unsubscribes_and_comes_back(new_app, own_redis, tiers, monkeypatch, label):
     monkeypatch.setattr(local, "_IDLE_EXIT", 0.5)
-    row = Database().cached(new_app(own_redis.url), local_ttl=0.5)
+    row = Database().cached(new_app(own_redis.url, redislock_prefix=label), local_ttl=0.5)
     wait_until_local(row, tiers)
-    wait_until(lambda: not own_redis.client.pubsub_channels("*cache"))
+    wait_until(lambda: not own_redis.client.pubsub_channels(f"{label}:cache"))
     wait_until_local(row, tiers)
 
 

@@ -4,10 +4,13 @@ from celery_redislock import BloomFilter, LockUnavailable
 from celery_redislock.storage.server import Server
 from celery_redislock.timing.keeper import Keeper
 from testbed import wait_until
-from tests.cache.support import ENTRY, LOCK, Database, make_stale, wait_for_followers
+from tests.cache.support import ENTRY, LARGE, LOCK, Database, make_stale
 
 
-def test_with_redis_down_a_process_loads_once_for_its_readers(new_app, own_redis, threads, caplog):
+def test_with_redis_down_a_process_loads_once_for_its_readers(
+    new_app, own_redis, threads, caplog, wait_for_followers, monkeypatch
+):
+    monkeypatch.setattr("celery_redislock.cache.outages._WARN_EVERY", 600)
     app, database = new_app(own_redis.url), Database(["old"])
     ids = BloomFilter("ids", 10, app=app)
     ids.rebuild([1])
@@ -83,6 +86,8 @@ def test_a_full_redis_still_answers_and_evicts(new_app, own_redis):
     assert (row(1), row(2)) == ("old", "new")
     row.evict(1)
     assert row(1) == "new"
+    row.put(LARGE, 1)
+    assert own_redis.client.strlen(ENTRY) > len(LARGE)
 
 
 def test_entries_are_stored_safely_while_only_the_locks_are_down(
@@ -106,4 +111,4 @@ def test_a_stale_read_does_not_wait_for_a_hung_broker(app, own_redis, redis_clie
     own_redis.freeze()
     assert threads.submit(row, 1).result(30) == "old"
     own_redis.thaw()
-    wait_until(lambda: own_redis.client.llen("celery") == 1)
+    wait_until(lambda: own_redis.client.llen(app.conf.task_default_queue) == 1)

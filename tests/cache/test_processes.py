@@ -38,36 +38,36 @@ def test_200_readers_cause_one_load_that_outlasts_its_lease(setup, label, start_
     journal = setup.journal
     for _ in range(4):
         start_readers(50)
-    journal.wait_for_count(200, "reading", timeout=90)
-    began = journal.wait_for("load").time
+    journal.wait_for_count(200, "reading", label=label, timeout=90)
+    began = journal.wait_for("load", label=label).time
     wait_until(lambda: waiters(setup, label) == 3 and time.time() > began + 1.5 * setup.tasks.LEASE)
     journal.open_gate(label)
-    journal.wait_for_count(200, "read", value="loaded")
-    assert len(journal.events("load")) == 1
+    journal.wait_for_count(200, "read", label=label, value="loaded")
+    assert len(journal.events("load", label=label)) == 1
 
 
 @pytest.mark.slow
 def test_one_waiter_takes_over_from_a_killed_loader(setup, label, start_readers):
     journal, loader = setup.journal, start_readers(1)
-    journal.wait_for("load", timeout=90)
+    journal.wait_for("load", label=label, timeout=90)
     start_readers(10), start_readers(10)
     wait_until(lambda: waiters(setup, label) == 2, 90)
     loader.kill()
     assert setup.redis.client.pttl(f"redislock:{{cached:row:{label}}}") <= setup.tasks.LEASE * 1000
     journal.open_gate(label)
-    journal.wait_for_count(20, "read", value="loaded")
-    assert len(journal.events("load")) == 2
+    journal.wait_for_count(20, "read", label=label, value="loaded")
+    assert len(journal.events("load", label=label)) == 2
 
 
 def test_stale_readers_do_not_wait_and_one_task_refreshes(setup, label, threads):
     row, journal = setup.tasks.row, setup.journal
     put_stale(setup, label)
     assert list(threads.map(row, [label] * 100)) == ["stale"] * 100
-    assert journal.wait_for("load").pid in setup.worker.process.children
+    assert journal.wait_for("load", label=label).pid in setup.worker.process.children
     assert row(label) == "stale"
     journal.open_gate(label)
     wait_until(lambda: row(label) == "loaded")
-    assert len(journal.events("load")) == 1
+    assert len(journal.events("load", label=label)) == 1
 
 
 def test_a_failed_refresh_keeps_the_value_and_is_not_repeated_by_each_reader(setup, label):
@@ -76,21 +76,22 @@ def test_a_failed_refresh_keeps_the_value_and_is_not_repeated_by_each_reader(set
     put_stale(setup, label)
     row(label)
     setup.worker.assert_log_exists("the database is down")
+    wait_until(lambda: row.task.lock_status(label).state == "idle")
     for _ in range(10):
         assert row(label) == setup.tasks.read.delay(label).get(30) == "stale"
-    assert len(journal.events("load")) == 1
+    assert len(journal.events("load", label=label)) == 1
     assert client.pexpire(f"redislock:cache:{{row:{label}}}:state", 1)
-    wait_until(lambda: row(label) == "stale" and len(journal.events("load")) == 2)
+    wait_until(lambda: row(label) == "stale" and len(journal.events("load", label=label)) == 2)
 
 
 def test_a_reader_waits_for_the_tasks_load(setup, label, threads):
     result = setup.tasks.row.task.delay(label)
-    setup.journal.wait_for("load")
+    setup.journal.wait_for("load", label=label)
     reader = threads.submit(setup.tasks.row, label)
     wait_until(lambda: waiters(setup, label))
     setup.journal.open_gate(label)
     assert (reader.result(30), result.get(30)) == ("loaded", None)
-    assert len(setup.journal.events("load")) == 1
+    assert len(setup.journal.events("load", label=label)) == 1
 
 
 @pytest.mark.slow
@@ -104,7 +105,7 @@ def test_several_beats_cause_one_load(setup, label):
     finally:
         for beat in beats:
             beat.kill()
-    assert len(setup.journal.events("load")) == 1
+    assert len(setup.journal.events("load", label=label)) == 1
 
 
 def run_python(*arguments):

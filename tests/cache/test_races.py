@@ -5,8 +5,9 @@ import os
 import pytest
 
 from celery_redislock import cached
+from celery_redislock.cache.store import CacheStore
 from testbed import wait_until
-from tests.cache.support import ENTRY, LOCK, Database, wait_for_followers
+from tests.cache.support import ENTRY, LARGE, LOCK, Database
 
 
 @pytest.mark.parametrize("how", ["__call__", "refresh", "task"])
@@ -22,7 +23,9 @@ def test_a_load_that_began_before_a_write_is_not_stored(new_app, redis_url, thre
     assert row(1) == "new"
 
 
-def test_a_reader_after_an_evict_does_not_get_the_older_load(new_app, redis_url, threads):
+def test_a_reader_after_an_evict_does_not_get_the_older_load(
+    new_app, redis_url, threads, wait_for_followers
+):
     database = Database()
     row, other = (database.cached(new_app(redis_url)) for _ in range(2))
     early = database.start_load(threads, row, 1)
@@ -35,12 +38,29 @@ def test_a_reader_after_an_evict_does_not_get_the_older_load(new_app, redis_url,
     assert len(database.loads) == 2
 
 
-def test_a_load_that_lost_its_lock_is_not_stored(app, redis_client, threads):
-    database = Database()
-    load = database.start_load(threads, database.cached(app), 1)
-    assert redis_client.delete(LOCK)
+@pytest.mark.parametrize("value", ["old", LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("mishap", ["lost lock", "evict"])
+def test_a_void_load_leaves_nothing_in_redis(app, redis_client, threads, value, mishap):
+    database = Database(value)
+    row = database.cached(app)
+    load = database.start_load(threads, row, 1)
+    row.evict(1) if mishap == "evict" else redis_client.delete(LOCK)
     database.resume()
-    assert load.result(30) == "old"
+    assert load.result(30) == value
+    assert redis_client.keys("redislock:cache:*") == []
+
+
+def test_a_load_whose_upload_redis_has_dropped_stores_nothing(app, redis_client, monkeypatch):
+    write = CacheStore._write
+
+    def after_eviction(*args):
+        (upload,) = redis_client.keys(f"{ENTRY}:upload:*")
+        assert redis_client.ttl(upload) > 0
+        redis_client.delete(upload)
+        write(*args)
+
+    monkeypatch.setattr(CacheStore, "_write", after_eviction)
+    assert Database(LARGE).cached(app)(1) == LARGE
     assert redis_client.keys("redislock:cache:*") == []
 
 
@@ -69,7 +89,7 @@ def test_a_waiter_takes_a_value_that_is_put(new_app, redis_url, redis_client, th
 
 
 @pytest.mark.parametrize("error", [ValueError("down"), SystemExit()])
-def test_one_failed_load_fails_only_its_own_caller(app, threads, error):
+def test_one_failed_load_fails_only_its_own_caller(app, threads, error, wait_for_followers):
     database = Database(error)
     row = database.cached(app)
     first = database.start_load(threads, row, 1)
@@ -82,7 +102,7 @@ def test_one_failed_load_fails_only_its_own_caller(app, threads, error):
     assert len(database.loads) == 2
 
 
-def test_waiters_do_not_each_repeat_a_failing_load(app, redis_client, threads):
+def test_waiters_do_not_each_repeat_a_failing_load(app, redis_client, threads, wait_for_followers):
     loads = []
 
     @cached(ttl=600, app=app)

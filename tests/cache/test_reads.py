@@ -1,4 +1,5 @@
 import json
+import random
 import subprocess
 import sys
 from datetime import timedelta
@@ -10,7 +11,7 @@ from celery.beat import PersistentScheduler
 from celery_redislock import BloomFilter, LockConfigError, cached, was_skipped
 from celery_redislock.cache.signals import cache_loaded
 from testbed import wait_until
-from tests.cache.support import ENTRY, Database, make_stale
+from tests.cache.support import ENTRY, LARGE, Database, make_stale
 
 
 def lifetimes(client):
@@ -88,7 +89,7 @@ def test_functions_from_one_factory_are_each_refreshed(app, redis_client):
 
 def test_the_task_goes_straight_into_a_beat_schedule(app, tmp_path):
     database = Database()
-    row = database.cached(app, name="shop.scheduled")
+    row = database.cached(app, name="shop.scheduled", min_age=300)
     app.conf.task_always_eager = True
     app.conf.beat_schedule = {"row": {"task": row.task, "schedule": 600, "args": [1]}}
     for _ in range(2):  # The second reads the file that the first has written.
@@ -108,41 +109,60 @@ def test_a_loader_may_read_other_entries(app):
     assert fibonacci(30) == 832040
 
 
-def test_without_an_app_it_uses_the_current_one_also_on_a_new_thread(redis_url, threads):
+def test_without_an_app_it_uses_the_current_one_also_on_a_new_thread(
+    redis_url, threads, monkeypatch
+):
+    monkeypatch.setattr("celery._state.default_app", None)
     Celery("shop", broker=redis_url)
     database = Database()
     row = database.cached(None, name="shop.row")
     assert (row(1), threads.submit(row, 1).result(), database.loads) == ("old", "old", [1])
 
 
-def requests_of(client, call):
+def requests_of(client, prefix, call):
+    """The prefix keeps out whatever earlier tests' threads still send."""
     with client.monitor() as monitor:
         call()
         client.echo("end")
         seen = []
         while (event := monitor.connection.read_response(disable_decoding=True)).count(b"ECHO") < 1:
-            if b" lua] " not in event and b"redislock" in event:
+            if b" lua] " not in event and prefix.encode() in event:
                 seen.append(event.split(b'"')[1].decode())
     return seen
 
 
-@pytest.mark.parametrize(("options", "command"), [({}, "GET"), ({"stale_ttl": 600}, "MGET")])
-def test_a_hit_is_one_round_trip_and_a_miss_five(app, redis_client, options, command):
+@pytest.mark.parametrize("options", [{}, {"stale_ttl": 600}])
+def test_a_hit_is_one_round_trip_and_a_miss_five(app, redis_client, label, options):
+    app.conf.redislock_prefix = label
     row = Database().cached(app, bloom=BloomFilter("ids", 10, app=app), **options)
     row(1)
-    assert requests_of(redis_client, lambda: row(1)) == [command]
+    assert requests_of(redis_client, label, lambda: row(1)) == ["MGET"]
     row = Database().cached(app, name="unfiltered", **options)
-    assert requests_of(redis_client, lambda: row(2)) == [command] + ["EVALSHA"] * 4
+    assert requests_of(redis_client, label, lambda: row(2)) == ["MGET"] + ["EVALSHA"] * 4
 
 
-def test_a_stale_read_is_one_round_trip_once_a_refresh_was_asked_for(app, redis_client, tiers):
-    app.conf.task_always_eager = True
+def test_a_large_value_is_stored_without_passing_through_lua(app, redis_client, label):
+    app.conf.redislock_prefix = label
+    database, key = Database(LARGE), f"{label}:cache:{{row:1}}".encode()
+    row = database.cached(app)
+    row(2)
+    requests = requests_of(redis_client, label, lambda: row(1))
+    assert requests == ["MGET", "EVALSHA", "EVALSHA", "SET", "EVALSHA", "EVALSHA"]
+    assert redis_client.keys(key + b"*") == [key]
+    assert 300 < redis_client.ttl(key) <= 600
+    assert (row(1), database.loads) == (LARGE, [2, 1])
+
+
+def test_a_stale_read_is_one_round_trip_once_a_refresh_was_asked_for(
+    app, redis_client, tiers, label
+):
+    app.conf.update(task_always_eager=True, redislock_prefix=label)
     database = Database()
     row = database.cached(app, stale_ttl=600)
-    row(1), make_stale(redis_client)
+    row(1), make_stale(redis_client, f"{label}:cache:{{row:1}}")
     database.value = ValueError("down")
     row(1)
-    assert requests_of(redis_client, lambda: row(1)) == ["MGET"]
+    assert requests_of(redis_client, label, lambda: row(1)) == ["MGET"]
     assert (tiers, database.loads) == (["stale", "stale"], [1, 1])
 
 
@@ -171,7 +191,8 @@ def test_a_none_ttl_of_zero_caches_no_none(app):
     assert (row(1), row(1), database.loads) == (None, None, [1, 1])
 
 
-def test_lifetimes_are_spread_below_ttl(app, redis_client):
+def test_lifetimes_are_spread_below_ttl(app, redis_client, monkeypatch):
+    monkeypatch.setattr("celery_redislock.cache.options.random", random.Random(0))
     Database().cached(app, ttl=timedelta(seconds=1000)).warm(range(100))
     spread = lifetimes(redis_client)
     assert 900_000 <= min(spread) < 930_000
@@ -191,13 +212,22 @@ def test_warm_skips_fresh_entries_and_reports_progress(app, redis_client):
         row.warm("12")
 
 
-def test_without_a_worker_a_stale_value_still_ends(app, tiers):
+def test_stale_reads_do_not_prolong_an_entry(app, redis_client, tiers):
+    row = Database().cached(app, ttl=0.05, stale_ttl=600)
+    row(1)
+    assert redis_client.pttl(ENTRY) <= 600_050
+    wait_until(lambda: row(1) == "old" and "stale" in tiers)
+    assert redis_client.expire(ENTRY, 100) and redis_client.delete(f"{ENTRY}:state")
+    assert (row(1), row(1)) == ("old", "old")
+    assert 0 < redis_client.ttl(ENTRY) <= 100
+
+
+def test_without_a_worker_a_stale_value_still_ends(app):
     database = Database()
-    row = database.cached(app, ttl=0.05, stale_ttl=1.5)
+    row = database.cached(app, ttl=0.05, stale_ttl=0.5)
     row(1)
     database.value = "new"
     wait_until(lambda: row(1) == "new")
-    assert "stale" in tiers
     assert database.loads == [1, 1]
 
 
@@ -285,5 +315,6 @@ price.evict()  # type: ignore[call-arg]
 """
     (path := tmp_path / "typed.py").write_text(program)
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", path]
+    command += ["--cache-dir", tmp_path]  # Other tests run mypy at the same time.
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

@@ -17,7 +17,7 @@ from kombu.utils import json as kombu_json
 
 from celery_redislock import LockConfigError
 from celery_redislock.cache import packing
-from celery_redislock.cache.packing import dumps, loads
+from celery_redislock.cache.packing import dumps_and_copy, loads
 from tests.cache.support import ENTRY, Database, wait_until_local
 
 scalars = (
@@ -40,6 +40,13 @@ values = st.recursive(
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(scalars, inner),
     max_leaves=8,
 )
+plain_scalars = st.sampled_from([None, True, 1, 2**63, -1.5, float("inf"), "é", b"\xff"])
+plain_values = st.recursive(
+    plain_scalars,
+    lambda inner: st.lists(inner) | st.dictionaries(plain_scalars, inner),
+    max_leaves=4,
+)
+plain_rows = st.lists(st.dictionaries(plain_scalars, plain_values, max_size=2), max_size=3)
 circular = []
 circular += [circular, circular]
 
@@ -54,7 +61,28 @@ def typed(value):
     return type(value), value
 
 
-@given(values)
+def containers(value):
+    if isinstance(value, dict | list | tuple | set):
+        yield from [] if isinstance(value, tuple) else [id(value)]
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from containers(member)
+
+
+def round_trip(value):
+    """What a hit returns, once it is clear that a miss returns the same and shares nothing."""
+    data, copy = dumps_and_copy(value)
+    assert typed(copy) == typed(loads(data))
+    own = list(containers(copy))
+    assert len(own) == len(set(own) - set(containers(value)))
+    return loads(data)
+
+
+@given(values | plain_values | plain_rows)
+@example([{"id": 1}] * 2)
+@example([{"tags": []}] * 2)
+@example([{"tags": ["a"]}, {}])
+@example([{Decimal(1): 1}, {1.5: b""}, {"a": 2**64}])
+@example([{"a": date(2020, 1, 2), "b": "\ud800"}, {None: 1, True: 2, b"": 3}])
 @example({"__type__": "decimal", "__value__": "1"})
 @example({1: "a", "1": "b"})
 @example(["\ud800", 2**80, '{"__type__":'])
@@ -62,7 +90,7 @@ def typed(value):
 @example([{(1,): 1}, {"\ud800": -(2**63) - 1}])
 @example([{frozenset(): 1}])
 def test_values_keep_their_types(value):
-    assert typed(loads(dumps(value))) == typed(value)
+    assert typed(round_trip(value)) == typed(value)
 
 
 class Colour(str, Enum):
@@ -80,22 +108,24 @@ class Money:
         ({Colour.RED: [Colour.RED, HTTPStatus.OK]}, {"red": ["red", 200]}),
         (namedtuple("Row", "id")(1), (1,)),
         (defaultdict(list, a=[]), {"a": []}),
+        ([OrderedDict(a=1)], [{"a": 1}]),
+        ([{"a": Colour.RED}, {Colour.RED: 1}], [{"a": "red"}, {"red": 1}]),
     ],
 )
 def test_a_subclass_comes_back_as_its_base(value, expected):
-    assert typed(loads(dumps(value))) == typed(expected)
+    assert typed(round_trip(value)) == typed(expected)
 
 
 def test_an_offset_is_kept():
     noon = datetime.fromisoformat("2020-01-02T12:00+05:30")
-    assert loads(dumps([noon]))[0].isoformat() == noon.isoformat()
+    assert round_trip([noon])[0].isoformat() == noon.isoformat()
 
 
 def test_a_type_that_kombu_knows_is_kept(monkeypatch):
     for table in ("_encoders", "_decoders"):
         monkeypatch.setattr(kombu_json, table, getattr(kombu_json, table).copy())
     kombu_json.register_type(Money, "money", lambda money: money.amount, Money)
-    assert loads(dumps([Money(Decimal("1.5"))])) == [Money(Decimal("1.5"))]
+    assert round_trip([Money(Decimal("1.5"))]) == [Money(Decimal("1.5"))]
 
 
 def test_a_time_limit_that_lands_in_decoding_is_not_swallowed(app, monkeypatch):
@@ -165,7 +195,7 @@ def test_the_format_is_version_1(app, redis_client, value, stored):
         None,
     ],
 )
-def test_an_unreadable_entry_is_a_miss(app, redis_client, data, options):
+def test_an_unreadable_entry_is_a_miss(app, redis_client, data, options, caplog):
     if data is None:
         redis_client.lpush(ENTRY, "another type")
     else:
@@ -173,6 +203,7 @@ def test_an_unreadable_entry_is_a_miss(app, redis_client, data, options):
     database = Database()
     row = database.cached(app, **options)
     assert (row(1), row(1), database.loads) == ("old", "old", [1])
+    assert "loads its cached values for itself" not in caplog.text
 
 
 @pytest.mark.parametrize(
