@@ -12,24 +12,16 @@ from typing import Any, TypeVar
 import click
 
 from .. import operations
+from ..operations.listing import each_in_use
 from ..operations.release import DEFAULT_TIMEOUT
 from ..operations.targets import declarations_of
 from ..values.errors import LockError, LockUnavailable
-from ..values.text import closest, printable, quoted
+from ..values.text import printable
 from . import views
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _TABLE_LIMIT = 200
-_OUTCOMES = {
-    "free": "Nothing was released: that holder had already gone.",
-    "stopped": "Released: the holder has stopped.",
-    "expired": "Released when its lease ran out. The holder is dead, or has not stopped.",
-    "forced": "Released by force. The holder may run on until its next renewal.",
-    "pending": "The holder has been told to stop, and still has the lock. It keeps it until it "
-    "stops or its lease runs out; --force frees it now.",
-    "foreign": "Another client set this key, and cannot be told to stop. --force deletes it.",
-}
 
 
 class _Command(click.Command):
@@ -37,7 +29,7 @@ class _Command(click.Command):
         try:
             return super().invoke(ctx)
         except LockError as error:
-            click.echo(f"Error: {printable(error)}", err=True)
+            _print_error(error)
             ctx.exit(os.EX_UNAVAILABLE if isinstance(error, LockUnavailable) else os.EX_CONFIG)
 
 
@@ -68,6 +60,10 @@ def _print(lines: Iterable[str]) -> None:
     click.echo("\n".join(lines))
 
 
+def _print_error(error: LockError) -> None:
+    click.echo(f"Error: {printable(error)}", err=True)
+
+
 @click.command("list", cls=_Command)
 @click.argument("pattern", default="*")
 @_json_option
@@ -96,45 +92,30 @@ def list_(
             most = max(1, shutil.get_terminal_size().lines - 4) if live else _TABLE_LIMIT
         names = operations.lock_names(context.app, pattern)
         chosen = names[: most or None]
-        locks = operations.describe_locks(context.app, chosen)
+        locks = each_in_use(context.app, chosen)
         if as_json:
-            return [views.as_json(locks)]
-        lines = views.lock_table(locks) if locks else [_nothing_found(pattern)]
-        if unlisted := len(names) - len(chosen):
-            lines.append(f"and {unlisted:,} more: give a PATTERN, or --limit 0 for all.")
-        return lines
+            return [views.as_json_list(locks)]
+        heading = [time.strftime("%X")] if watch else []
+        return [*heading, *views.list_lines(list(locks), pattern, len(names) - len(chosen))]
 
-    if not watch:
-        return _print(view())
+    if watch:
+        _watch(view, interval, redraw=live)
+    else:
+        _print(view())
+
+
+def _watch(view: Callable[[], list[str]], interval: float, redraw: bool) -> None:
     with suppress(KeyboardInterrupt):
         while True:
             try:
                 lines = view()
             except LockUnavailable as error:
-                click.echo(f"Error: {printable(error)}", err=True)
+                _print_error(error)
             else:
-                if live:
+                if redraw:
                     click.clear()
-                _print(lines if as_json else [time.strftime("%X"), *lines])
+                _print(lines)
             time.sleep(interval)
-
-
-def _nothing_found(pattern: str) -> str:
-    if pattern == "*":
-        return "No lock is in use."
-    hint = "" if "*" in pattern else f" For a part of a name, write {quoted(f'*{pattern}*')}."
-    return f"No lock in use matches {quoted(pattern)}.{hint}"
-
-
-def _doubts(app: Any, name: str, lock: operations.LockInfo) -> list[str]:
-    """A mistyped name is a free lock too, and must not pass for an idle job."""
-    tasks = declarations_of(app)
-    if lock.in_use or lock.jobs or name in tasks:
-        return []
-    by_function = {task.rpartition(".")[2].lower(): task for task in tasks}
-    match = closest(name.rpartition(".")[2], by_function, cutoff=0.8)
-    guess = f" Did you mean the task {quoted(by_function[match])}?" if match else ""
-    return [f"If you expected a holder, `locks list` has the exact names in use.{guess}"]
 
 
 @click.command(cls=_Command)
@@ -152,7 +133,9 @@ def show(context: Any, name: str, args: Any, kwargs: Any, as_json: bool) -> None
     lock = operations.show_lock(app, name, args, kwargs)
     if as_json:
         return _print([views.as_json(lock)])
-    _print([*views.detail_lines(lock, app.timezone), *_doubts(app, name, lock)])
+    _print(
+        [*views.detail_lines(lock, app.timezone), *views.doubts(name, lock, declarations_of(app))]
+    )
 
 
 @click.command(cls=_Command)
@@ -177,7 +160,7 @@ def release(
     """
     app = _app_with_tasks(context)
     lock = operations.show_lock(app, name, args, kwargs)
-    _print([*views.holder_lines(lock), *_doubts(app, name, lock)])
+    _print([*views.holder_lines(lock), *views.doubts(name, lock, declarations_of(app))])
     if not lock.holders:
         return
     if not yes:
@@ -186,7 +169,7 @@ def release(
     if not force and any(holder.owner for holder in lock.holders):
         click.echo("Waiting for the holder, which learns of this at its next renewal.")
     result = operations.release_lock(app, lock, force=force, timeout=timeout)
-    click.echo(_OUTCOMES[result.outcome])
+    click.echo(views.OUTCOMES[result.outcome])
     if not result.done:
         sys.exit(1)
 
@@ -198,7 +181,7 @@ def release(
 def check(context: Any, as_json: bool, strict: bool) -> None:
     """Check that Redis is a safe place for locks."""
     findings = operations.check_locks(_app_with_tasks(context))
-    _print([views.as_json(findings)] if as_json else views.finding_lines(findings))
+    _print([views.as_json_list(findings)] if as_json else views.finding_lines(findings))
     failing = ("error", "warning") if strict else ("error",)
     if any(finding.level in failing for finding in findings):
         sys.exit(1)

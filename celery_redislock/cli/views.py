@@ -1,28 +1,40 @@
 """Facts as lines for a terminal. Whatever a user named goes through `printable`."""
 
-import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime, tzinfo
-from typing import Any
+
+from msgspec import to_builtins
 
 from ..operations import Finding, HolderInfo, JobInfo, LockInfo
-from ..values.text import printable, quoted
+from ..values.text import closest, printable, quoted
 
 Row = Sequence[object]
 
 #: One long name must not push every other row's columns off the screen.
 _WIDEST_PADDING = 60
 _HOLDER_COLUMNS = ("TASK", "TASK ID", "WORKER", "HELD", "LEASE LEFT")
+OUTCOMES = {
+    "free": "Nothing was released: that holder had already gone.",
+    "stopped": "Released: the holder has stopped.",
+    "expired": "Released when its lease ran out. The holder is dead, or has not stopped.",
+    "forced": "Released by force. The holder may run on until its next renewal.",
+    "pending": "The holder has been told to stop, and still has the lock. It keeps it until it "
+    "stops or its lease runs out; --force frees it now.",
+    "foreign": "Another client set this key, and cannot be told to stop. --force deletes it.",
+}
+
+_to_json = json.JSONEncoder(default=datetime.isoformat).encode
 
 
-def as_json(value: Any) -> str:
-    def plain(item: Any) -> Any:
-        if isinstance(item, datetime):
-            return item.isoformat()
-        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+def as_json(fact: object) -> str:
+    """In ASCII, so that no control character is left as it is."""
+    return _to_json(to_builtins(fact, builtin_types=(datetime,)))
 
-    return json.dumps(value, default=plain)
+
+def as_json_list(facts: Iterable[object]) -> str:
+    """One at a time: as objects, a long list would keep the garbage collector busy."""
+    return f"[{', '.join(map(as_json, facts))}]"
 
 
 def duration(seconds: float | None) -> str | None:
@@ -44,13 +56,27 @@ def table(header: Row, rows: Sequence[Row], indent: str = "") -> list[str]:
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def lock_table(locks: Sequence[LockInfo]) -> list[str]:
-    rows: list[Row] = []
-    for lock in locks:
-        next_task = lock.next_calls[0].task if lock.next_calls else None
-        holders = list(map(_holder_cells, lock.holders)) or [(next_task, None, None, None, None)]
-        rows += ((lock.name, *cells, lock.waiters + lock.parked) for cells in holders)
-    return table(("NAME", *_HOLDER_COLUMNS, "WAITING"), rows)
+def list_lines(locks: Sequence[LockInfo], pattern: str, unlisted: int) -> Iterator[str]:
+    if locks:
+        rows = [row for lock in locks for row in _lock_rows(lock)]
+        yield from table(("NAME", *_HOLDER_COLUMNS, "WAITING"), rows)
+    elif pattern == "*":
+        yield "No lock is in use."
+    else:
+        hint = "" if "*" in pattern else f" For a part of a name, write {quoted(f'*{pattern}*')}."
+        yield f"No lock in use matches {quoted(pattern)}.{hint}"
+    if unlisted:
+        yield f"and {unlisted:,} more: give a PATTERN, or --limit 0 for all."
+
+
+def doubts(name: str, lock: LockInfo, tasks: Collection[str]) -> list[str]:
+    """A mistyped name is a free lock too, and must not pass for an idle job."""
+    if lock.in_use or lock.jobs or name in tasks:
+        return []
+    by_function = {task.rpartition(".")[2].lower(): task for task in tasks}
+    match = closest(name.rpartition(".")[2], by_function, cutoff=0.8)
+    guess = f" Did you mean the task {quoted(by_function[match])}?" if match else ""
+    return [f"If you expected a holder, `locks list` has the exact names in use.{guess}"]
 
 
 def holder_lines(lock: LockInfo) -> list[str]:
@@ -84,6 +110,14 @@ def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
         yield f"  {finding.level:<8}{finding.topic:<12} {printable(finding.message)}"
         if finding.fix:
             yield f"  {'':<8}{'':<12} Fix: {printable(finding.fix)}"
+
+
+def _lock_rows(lock: LockInfo) -> list[Row]:
+    if lock.unreadable:
+        return [(lock.name, None, None, "(unreadable)", None, None, None)]
+    next_task = lock.next_calls[0].task if lock.next_calls else None
+    holders = list(map(_holder_cells, lock.holders)) or [(next_task, None, None, None, None)]
+    return [(lock.name, *cells, lock.waiters + lock.parked) for cells in holders]
 
 
 def _holder_cells(holder: HolderInfo) -> Row:

@@ -2,8 +2,7 @@
 
 from .checks import check_locks
 from .details import show_lock
-from .facts import HolderInfo, JobInfo, LockInfo, ParkedCall
-from .findings import Finding
+from .facts import Finding, HolderInfo, JobInfo, LockInfo, ParkedCall
 from .listing import describe_locks, list_locks, lock_names
 from .release import Release, release_lock
 

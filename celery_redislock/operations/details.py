@@ -11,6 +11,7 @@ from ..values.names import Name, clean_name, job_of, striped
 from ..values.periods import restated
 from ..values.text import did_you_mean, printable, quoted
 from .facts import JobInfo, LockInfo, between, lock_info, moment
+from .reading import reading
 from .targets import declarations_of, locks_of
 
 _LISTED_CALLS = 20
@@ -49,14 +50,16 @@ def show_lock(
 
 
 def _inspect(store: Store, name: str) -> LockInfo:
-    return lock_info(name, store.inspect(store.keys(name), tickets=_LISTED_CALLS))
+    with reading(store, name):
+        return lock_info(name, store.inspect(store.keys(name), tickets=_LISTED_CALLS))
 
 
 def _job(store: Store, task: Declaration, key: str, asked_for: bool) -> JobInfo | None:
     """Redis knows a job only by a digest, so each task has to be tried."""
     period = task.options.once_per
-    keys = store.keys(striped(key, task.options.stripes))
-    snapshot = store.inspect(keys, job_of(task.name, key))
+    name = striped(key, task.options.stripes)
+    with reading(store, name):
+        snapshot = store.inspect(store.keys(name), job_of(task.name, key))
     job = JobInfo(task.name, None, None, None, None, None)
     if snapshot.queued:
         task_id, since = snapshot.queued

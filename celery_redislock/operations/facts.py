@@ -1,7 +1,8 @@
-"""What an operator is told about a lock. Times come from Redis's clock; durations are seconds."""
+"""What an operator is told. Times come from Redis's clock; durations are seconds."""
 
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import Literal
 
 from ..storage.records import Holder, Snapshot
 
@@ -55,10 +56,24 @@ class LockInfo:
     next_calls: list[ParkedCall]
     #: Only `show_lock` looks for these.
     jobs: list[JobInfo]
+    #: Its keys are damaged or another program's, so nothing else is known.
+    unreadable: bool = False
 
     @property
     def in_use(self) -> bool:
-        return bool(self.holders or self.waiters or self.parked)
+        return bool(self.holders or self.waiters or self.parked or self.unreadable)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    #: An "error" breaks or endangers locks now. A "warning" slows them, or could not be checked.
+    level: Literal["ok", "warning", "error"]
+    #: "connection", "latency", "version", "eviction", "memory", "permissions", "lock" or "cache".
+    topic: str
+    #: The address of the server that it is about, if it is about one.
+    server: str | None
+    message: str
+    fix: str | None = None
 
 
 def lock_info(name: str, snapshot: Snapshot) -> LockInfo:

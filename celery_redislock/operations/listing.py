@@ -11,7 +11,8 @@ from ..storage.server import Server
 from ..values.errors import LockConfigError, LockUnavailable
 from ..values.names import Name, clean_name
 from ..values.text import quoted
-from .facts import LockInfo, lock_info
+from .facts import LockInfo
+from .reading import read_locks
 from .targets import locks_of
 
 _SCAN_STEP = 2000
@@ -50,13 +51,14 @@ def describe_locks(target: Any, names: Sequence[Name]) -> list[LockInfo]:
     """Those of the named locks that are still in use."""
     if isinstance(names, str):
         raise LockConfigError(f"describe_locks takes a list of names: write [{quoted(names)}].")
+    return list(each_in_use(target, names))
+
+
+def each_in_use(target: Any, names: Sequence[Name]) -> Iterator[LockInfo]:
     store = locks_of(target).keeper.store
-    found: list[LockInfo] = []
     for start in range(0, len(names), _BATCH):
-        batch = [clean_name(name) for name in names[start : start + _BATCH]]
-        snapshots = store.inspect_many([store.keys(name) for name in batch], tickets=1)
-        found += (lock for lock in map(lock_info, batch, snapshots) if lock.in_use)
-    return found
+        batch = list(map(clean_name, names[start : start + _BATCH]))
+        yield from (lock for lock in read_locks(store, batch) if lock.in_use)
 
 
 def _names(layout: Layout, keys: Iterable[bytes]) -> Iterator[str]:

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from importlib import resources
+from typing import Literal, NamedTuple
 
 from hiredis import ReplyError
 
@@ -11,42 +12,61 @@ from ..storage.layout import Layout
 from ..storage.server import DEFAULT_TIMEOUT, Server
 from ..storage.wire import BROKEN, Command, pack_command
 from ..values.text import decode
-from .findings import Finding
+from .facts import Finding
 
 _SCRIPT_CALL = re.compile(r"redis\.p?call\('([A-Z]+)'")
 _MOST_ARGUMENTS = 4
-_WAKE_UPS = {"PUBLISH", "SUBSCRIBE", "PING", "the channels"}
+_PUB_SUB = {"PUBLISH", "SUBSCRIBE", "PING", "the channels"}
 
 
-def commands_in_scripts(package: str) -> set[str]:
-    scripts = (resources.files("celery_redislock") / package / "lua").iterdir()
-    return {name for script in scripts for name in _SCRIPT_CALL.findall(script.read_text("utf-8"))}
+class Need(NamedTuple):
+    level: Literal["warning", "error"]
+    harm: str
+    #: Commands, "the keys" and "the channels".
+    names: set[str]
 
 
-def check_permissions(server: Server, layout: Layout) -> Iterator[Finding]:
-    for_locks = (commands_in_scripts("storage") | {"EVAL", "EVALSHA", "the keys"}) - _WAKE_UPS
-    needs = [
-        ("error", "Locks fail", for_locks),
-        ("warning", "Waiters are not woken by a release", _WAKE_UPS),
-        ("warning", "The cache fails", commands_in_scripts("cache") - for_locks - _WAKE_UPS),
-        ("warning", "`locks list` fails", {"SCAN"}),
+def lock_needs(with_cache: bool) -> list[Need]:
+    return [
+        Need("error", "Locks fail", _to_run("storage")),
+        Need("warning", "Waiters are not woken by a release", _PUB_SUB),
+        Need("warning", "The cache fails", _to_cache() if with_cache else set()),
+        Need("warning", "`locks list` fails", {"SCAN"}),
     ]
-    commands = {name for *_, names in needs for name in names if name.isupper()}
+
+
+def cache_needs() -> list[Need]:
+    return [
+        Need("error", "The cache fails", _to_cache()),
+        Need("warning", "local_ttl does not work", _PUB_SUB),
+    ]
+
+
+def check_permissions(server: Server, layout: Layout, needs: list[Need]) -> Iterator[Finding]:
+    """Each gap is named once, under the first need that it harms."""
+    commands = {name for need in needs for name in need.names if name.isupper()}
     denied = _denied(server, commands, layout.lock_key(f"check:{secrets.token_hex(8)}"))
+    if not denied:
+        yield Finding("ok", "permissions", server.address, "All that is needed is allowed.")
     pattern = decode(layout.root) + "*"
     rules = {"the keys": f"~{pattern}", "the channels": f"&{pattern}"}
     for level, harm, names in needs:
         if gaps := sorted(names & denied):
+            denied -= names
+            message = f"{harm}: this user is denied {', '.join(gaps)}."
             grant = " ".join(rules.get(gap, f"+{gap.lower()}") for gap in gaps)
-            yield Finding(
-                "error" if level == "error" else "warning",
-                "permissions",
-                server.address,
-                f"{harm}: this user is denied {', '.join(gaps)}.",
-                f"ACL SETUSER <user> {grant}",
-            )
-    if not denied:
-        yield Finding("ok", "permissions", server.address, "All that locks need is allowed.")
+            fix = f"ACL SETUSER <user> {grant}"
+            yield Finding(level, "permissions", server.address, message, fix)
+
+
+def _to_run(package: str) -> set[str]:
+    scripts = (resources.files("celery_redislock") / package / "lua").iterdir()
+    calls = {name for script in scripts for name in _SCRIPT_CALL.findall(script.read_text("utf-8"))}
+    return (calls | {"EVAL", "EVALSHA", "the keys"}) - _PUB_SUB
+
+
+def _to_cache() -> set[str]:
+    return _to_run("cache") | {"MGET"}
 
 
 def _denied(server: Server, commands: set[str], key: bytes) -> set[str]:
@@ -70,7 +90,7 @@ def _denied(server: Server, commands: set[str], key: bytes) -> set[str]:
         if "unknown command" in error or (error.startswith("NOPERM") and "to run" in error):
             denied.add(name)
         elif error.startswith("NOPERM"):
-            denied.add("the channels" if name in _WAKE_UPS else "the keys")
+            denied.add("the channels" if name in _PUB_SUB else "the keys")
     return denied
 
 

@@ -49,6 +49,8 @@ def release_lock(
     patience = given.get("timeout", DEFAULT_TIMEOUT)
     if not isinstance(lock, LockInfo):
         lock = show_lock(target, lock)
+    elif lock.unreadable:
+        show_lock(target, lock.name)  # Raises, unless it has been mended since.
     store = locks_of(target).keeper.store
     keys = store.keys(lock.name)
     found = store.stop(keys, [holder.owner or "" for holder in lock.holders], force)

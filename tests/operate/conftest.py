@@ -2,11 +2,27 @@ import pytest
 from celery import Celery
 
 from celery_redislock import Locks
+from celery_redislock.storage.server import Server
 
 
 @pytest.fixture
-def app_on():
-    """Makes an app whose locks are at a URL."""
+def round_trips(monkeypatch):
+    """`check` sees a clock that moves only in a request: by `seconds[port]`, or by 1 ms."""
+    now, seconds, pipeline = [0.0], {}, Server.pipeline
+
+    def timed(server, *args):
+        now[0] += next((s for port, s in seconds.items() if f":{port}" in server.address), 0.001)
+        return pipeline(server, *args)
+
+    monkeypatch.setattr(Server, "pipeline", timed)
+    monkeypatch.setattr("celery_redislock.operations.checks.perf_counter", lambda: now[0])
+    return seconds
+
+
+@pytest.fixture
+def app_on(monkeypatch):
+    """Makes an app whose locks are at a URL. It has no task that another module has declared."""
+    monkeypatch.setattr("celery._state._on_app_finalizers", set())
     made = []
 
     def make(url, **settings):

@@ -8,7 +8,7 @@ from celery_redislock import cached, signals, singleton_task
 from celery_redislock.metrics import enable_metrics
 from tests.support import Journal, make_app
 
-app = make_app()
+app = make_app(worker_proc_alive_timeout=60)  # A child loads `warmed` before it reports in.
 journal = Journal()
 
 if "METRICS_PORT" in os.environ:
@@ -19,10 +19,13 @@ if "METRICS_PORT" in os.environ:
     enable_metrics()
 
 
-@singleton_task(app=app, name="gated", key="secret:{label}", lease=3, dedupe=False)
+@singleton_task(app=app, name="gated", key="secret:{label}", lease=9, dedupe=False)
 def gated(label):
-    journal.record("started", label=label)
-    journal.wait_at_gate(label)
+    try:
+        journal.record("started", label=label)
+        journal.wait_at_gate(label)
+    finally:
+        journal.wait_at_gate(f"{label}-counted")  # Its child may exit right after this.
 
 
 @singleton_task(app=app, name="reading")

@@ -17,13 +17,14 @@ def locks_command(app, *arguments, answer=None):
 
 
 @contextmanager
-def held_elsewhere(lock, *, until_lost=False):
-    """Another thread holds the lock, or waits for it, during the block."""
-    leave = threading.Event()
+def held_elsewhere(lock, *, until_lost=False, in_line=False):
+    """Another thread holds the lock during the block, or with `in_line`, waits for it."""
+    entered, leave = threading.Event(), threading.Event()
 
     def hold():
         try:
             with lock:
+                entered.set()
                 wait_until(lambda: leave.is_set() or (until_lost and not lock.held), 100)
         except LockLost:
             pass
@@ -31,7 +32,8 @@ def held_elsewhere(lock, *, until_lost=False):
     thread = threading.Thread(target=hold)
     thread.start()
     try:
-        yield leave
+        assert in_line or entered.wait(60)
+        yield
     finally:
         leave.set()
         thread.join()

@@ -5,15 +5,15 @@ import time
 from celery_redislock import singleton_task
 from tests.support import Journal, make_app
 
-app = make_app(redislock_lease=3)
+app = make_app()
 journal = Journal()
 
 
-@singleton_task(app=app, name="ops.work", key="work:{label}", on_locked="queue", lease=6)
+@singleton_task(app=app, name="ops.work", key="work:{label}", on_locked="queue", lease=12)
 def work(label, step, deaf=False):
     """`deaf` stands for code that cannot be interrupted."""
-    journal.record("started", label=label, step=step)
     try:
+        journal.record("started", label=label, step=step)
         journal.wait_at_gate(f"{label}-{step}")
     finally:
         journal.record("unwinding", label=label, step=step)

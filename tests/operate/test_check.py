@@ -1,16 +1,16 @@
 """`locks check`, and what every subcommand says when Redis cannot be used."""
 
 import json
-import time
 
 import pytest
 from celery import Celery
 
 from celery_redislock import singleton_task
 from celery_redislock.operations import check_locks
-from celery_redislock.storage.server import Server
-from testbed import RedisServer
+from testbed import RedisServer, wait_until
 from tests.operate.support import locks_command
+
+pytestmark = pytest.mark.usefixtures("round_trips")
 
 PASSWORD = "hunter2-pw"
 SUBCOMMANDS = [["list"], ["show", "a"], ["release", "a", "--yes"], ["check"], ["check", "--json"]]
@@ -101,25 +101,71 @@ def test_following_the_fixes_is_enough(app_on, server):
 
 
 @pytest.mark.parametrize(("lease", "level"), [(30, "warning"), (1, "error")])
-def test_a_slow_link_is_judged_by_the_shortest_lease(app, monkeypatch, lease, level):
+def test_a_slow_link_is_judged_by_the_shortest_lease(app, redis_server, round_trips, lease, level):
     @singleton_task(app=app, lease=lease)
     def job(): ...
 
-    pipeline = Server.pipeline
-
-    def slowly(server, commands, timeout=None):
-        time.sleep(0.11 * (commands == [(b"PING",)]))
-        return pipeline(server, commands, timeout)
-
-    monkeypatch.setattr(Server, "pipeline", slowly)
+    round_trips[redis_server.port] = 0.11
     assert problems(app) == {(level, "latency")}
 
 
-def test_the_lease_of_plain_locks_counts_too(app_on, redis_url, monkeypatch):
-    pipeline = Server.pipeline
-    monkeypatch.setattr(Server, "pipeline", lambda *given: time.sleep(0.06) or pipeline(*given))
-    findings = check_locks(app_on(redis_url, redislock_lease=0.5))
-    assert [finding.level for finding in findings if finding.topic == "latency"] == ["error"]
+def test_the_lease_of_plain_locks_counts_too(app_on, redis_url, redis_server, round_trips):
+    round_trips[redis_server.port] = 2.1
+    assert problems(app_on(redis_url, redislock_lease=20)) == {("error", "latency")}
+    assert problems(app_on(redis_url)) == {("warning", "latency")}
+
+
+def test_a_cache_server_is_checked_and_may_evict(app_on, redis_url, server):
+    server.client.config_set("maxmemory-policy", "allkeys-lru")
+    server.client.config_set("maxmemory", "100mb")
+    app = app_on(redis_url, redislock_cache_url=server.url)
+    assert locks_command(app, "check", "--strict").exit_code == 0
+    topics = [f.topic for f in check_locks(app) if f":{server.port}" in (f.server or "")]
+    assert topics == ["latency", "version", "permissions", "cache"]
+    wait_until(lambda: server.client.keys() == [])
+
+
+def test_what_is_wrong_with_a_cache_server_is_found(app_on, redis_url, server, round_trips):
+    def found(url):
+        return problems(app_on(redis_url, redislock_cache_url=url))
+
+    assert found("memory://") == {("error", "connection")}
+    with RedisServer() as replica:
+        replica.follow(server)
+        assert found(replica.url) == {("error", "cache")}
+    server.client.config_set("maxmemory", 1)
+    round_trips[server.port] = 4
+    assert found(server.url) == {("warning", "latency"), ("warning", "memory"), ("error", "cache")}
+    url = as_user(server, "~*", "&*", "+@all")
+    server.stop()
+    result = locks_command(app_on(redis_url, redislock_cache_url=url), "check")
+    assert result.exit_code == 1 and "redislock_cache_url" in result.output
+    assert PASSWORD not in result.output
+
+
+@pytest.mark.parametrize(
+    ("role", "denied", "level"),
+    [
+        ("both", "mget", "warning"),
+        ("locks", "mget", None),
+        ("cache", "mget", "error"),
+        ("cache", "evalsha", "error"),
+        ("cache", "publish", "warning"),
+        ("cache", "zrank", None),
+    ],
+)
+def test_a_server_is_asked_only_for_what_its_role_needs(
+    app_on, redis_url, server, role, denied, level
+):
+    url = as_user(server, "~*", "&*", "+@all", f"-{denied}")
+    lock_url, cache_url = {
+        "both": (url, None),
+        "locks": (url, redis_url),
+        "cache": (redis_url, url),
+    }[role]
+    findings = check_locks(app_on(lock_url, redislock_cache_url=cache_url))
+    gaps = [(f.level, f.fix) for f in findings if f.level != "ok"]
+    assert gaps == ([(level, f"ACL SETUSER <user> +{denied}")] if level else [])
 
 
 def test_memory_is_no_place_for_real_locks(app_on):

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_redislock import BloomFilter, Locks, LockUnavailable, cached
-from celery_redislock.operations import list_locks, lock_names, release_lock, show_lock
+from celery_redislock import BloomFilter, LockConfigError, LockLost, Locks, LockUnavailable, cached
+from celery_redislock.operations import list_locks, lock_names, release_lock
 from testbed import Cluster, Process, RedisServer, wait_until
 from tests.operate.support import held_elsewhere, locks_command
 from tests.support.app import config_env
@@ -42,7 +42,6 @@ def test_a_holder_is_listed_with_its_times(app, locks):
 
 def test_each_holder_of_a_semaphore_has_a_row(app, locks):
     with held_elsewhere(locks.lock("pool", limit=3)), locks.lock("pool", limit=3):
-        wait_until(lambda: len(show_lock(locks, "pool").holders) == 2)
         assert locks_command(app, "list").output.count("\npool ") == 2
         assert "held (2 of 3 permits)" in locks_command(app, "show", "pool").output
 
@@ -57,7 +56,7 @@ def test_a_lock_with_only_a_waiter_is_listed(locks, redis_client):
 
 def test_waiters_are_counted(app, locks):
     with ExitStack() as waiter, locks.lock("a"):
-        waiter.enter_context(held_elsewhere(locks.lock("a", max_wait=60)))
+        waiter.enter_context(held_elsewhere(locks.lock("a", max_wait=60), in_line=True))
         wait_until(lambda: list_locks(locks)[0].waiters == 1)
         assert locks_command(app, "list").output.endswith("  1\n")
 
@@ -128,13 +127,14 @@ def test_a_long_list_is_cut_and_says_so(app, redis_client):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_100_000_locks(app, redis_client):
     fill(redis_client, 100_000)
     assert "and 99,800 more" in locks_command(app, "list").output
     assert len(list_locks(app)) == 100_000
 
 
-def test_every_node_of_a_cluster_is_listed_and_checked(app_on):
+def test_every_node_of_a_cluster_is_listed_and_checked(app_on, round_trips):
     wanted = sorted(f"n:{number}" for number in range(30))
     with Cluster() as cluster:
         app = app_on(cluster.url)
@@ -149,15 +149,20 @@ def test_every_node_of_a_cluster_is_listed_and_checked(app_on):
 def test_a_quorum_is_listed_while_a_majority_answers(app_on):
     with RedisServer() as first, RedisServer() as second, RedisServer() as third:
         app = app_on([first.url, second.url, third.url])
-        assert Locks.for_app(app).lock("a", renew=False, lease=100).acquire()
+        forced = Locks.for_app(app).lock("a", renew=False, lease=100)
+        assert forced.acquire()
+        # A majority grants it, and the last server's copy must not arrive after the release.
+        wait_until(lambda: all(s.client.exists("redislock:{a}") for s in (first, second, third)))
         first.stop()
         (lock,) = list_locks(app)
         assert (lock.name, len(lock.holders)) == ("a", 1)
         checked = locks_command(app, "check")
         assert checked.exit_code == 1 and "A real lock was taken" in checked.output
         assert locks_command(app, "release", "a", "--yes", "--force").exit_code == 0
-        with held_elsewhere(Locks.for_app(app).lock("b", lease=4), until_lost=True):
-            wait_until(lambda: names(app) == ["b"])
+        with pytest.raises(LockLost):
+            forced.release()
+        with held_elsewhere(Locks.for_app(app).lock("b", lease=9), until_lost=True):
+            assert names(app) == ["b"]
             assert release_lock(app, "b").outcome == "stopped"
         assert names(app) == []
         second.stop()
@@ -193,3 +198,65 @@ def test_a_key_that_is_not_text_hides_no_other_lock(app, locks, redis_client):
     redis_client.set(b"redislock:{caf\xe9}", "theirs")
     with locks.lock("ours"):
         assert [lock.name for lock in list_locks(app)] == ["ours"]
+
+
+RECORD = "a" * 32 + " 1 1 "
+DAMAGE = {
+    "list": [("RPUSH", "", "secret")],
+    "set": [("SADD", "", "secret")],
+    "hash": [("HSET", "", "field", "secret")],
+    "cut record": [("SET", "", RECORD + '{"task": "secret')],
+    "binary record": [("SET", "", RECORD.encode() + b'{"task": "\xff"}')],
+    "endless time": [("SET", "", "a" * 32 + f" 1 {'9' * 400} {{}}")],
+    "parked string": [("SET", ":parked", "secret")],
+    "no ticket": [("ZADD", ":parked", 1, "m")],
+    "empty ticket": [("ZADD", ":parked", 1, "m"), ("HSET", ":tickets", "m", "{}")],
+    "cut ticket": [("ZADD", ":parked", 1, "m"), ("HSET", ":tickets", "m", "{")],
+}
+
+
+def damage(client, name, kind):
+    for command, suffix, *arguments in DAMAGE[kind]:
+        client.execute_command(command, f"redislock:{{{name}}}{suffix}", *arguments)
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_lock_is_marked_and_hides_no_other(app, redis_client, kind):
+    fill(redis_client, 9)
+    damage(redis_client, "n:5x", kind)
+    keys = set(redis_client.keys("redislock:{n:*"))
+
+    listed = json.loads(locks_command(app, "list", "--json").output)
+    assert [lock["name"] for lock in listed if lock["unreadable"]] == ["n:5x"]
+    assert sum(len(lock["holders"]) for lock in listed) == 9
+    table = locks_command(app, "list")
+    assert table.exit_code == 0 and "secret" not in table.output
+    assert table.output.splitlines()[6].split()[:4] == ["n:5x", "-", "-", "(unreadable)"]
+    for arguments in (["show", "n:5x"], ["release", "n:5x", "--yes", "--force"]):
+        result = locks_command(app, *arguments)
+        assert result.exit_code == 78 and '"redislock:{n:5x}"' in result.output
+    assert set(redis_client.keys("redislock:{n:*")) == keys
+
+
+def test_a_listed_lock_that_is_unreadable_is_not_reported_as_released(app, redis_client):
+    damage(redis_client, "a", "cut record")
+    (lock,) = list_locks(app)
+    with pytest.raises(LockConfigError, match="unreadable"):
+        release_lock(app, lock, force=True)
+
+
+def test_a_damaged_lock_on_a_quorum_hides_no_other(app_on):
+    with RedisServer() as first, RedisServer() as second, RedisServer() as third:
+        for server in (first, second, third):
+            fill(server.client, 2)
+            damage(server.client, "bad", "list")
+        listed = list_locks(app_on([first.url, second.url, third.url]))
+    assert [lock.unreadable for lock in listed] == [True, False, False]
+
+
+@pytest.mark.parametrize("command", ["evalsha", "zcard"])
+def test_a_refusal_does_not_pass_for_damage(app_on, command):
+    with RedisServer(f"user default on nopass ~* &* +@all -{command}") as server:
+        server.client.set("redislock:{a}", 1)
+        server.client.zadd("redislock:{a}:parked", {"m": 1})
+        assert locks_command(app_on(server.url), "list").exit_code == 69

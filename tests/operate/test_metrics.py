@@ -4,6 +4,7 @@ import re
 import socket
 import threading
 from pathlib import Path
+from urllib.error import HTTPError
 
 import pytest
 
@@ -16,6 +17,21 @@ from tests.support.metrics import scrape, value
 
 ROOT = Path(__file__).parents[2]
 SQUARE = "tests.operate.metered_tasks.square"
+
+
+def scraped(read, *args, **labels):
+    """In its multiprocess mode, prometheus-client fails on a file that a child has just created."""
+    try:
+        return read(*args, **labels)
+    except HTTPError:
+        return None
+
+
+def wait_for_value(port, count, name, **labels):
+    wait_until(
+        lambda: scraped(value, port, name, **labels) == count,
+        message=lambda: f"{name} {labels} to be {count}, not {value(port, name, **labels)}",
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,15 +53,17 @@ def test_a_worker_counts_all_that_its_pool_does(
     options = {"config": {"worker_pool_start_method": pool}} if pool == "spawn" else {"pool": pool}
     args = ["--max-tasks-per-child=2"]
     setup = start_celery("tests.operate.metered_tasks", env=env, args=args, **options)
-    assert value(port, "losses_total", task="gated") == 0
+    wait_for_value(port, 0, "losses_total", task="gated")
 
     for number in range(6):
         assert setup.tasks.reading.delay(number).get(timeout=60) == 9
     holder = setup.tasks.gated.delay(label)
     setup.journal.wait_for("started", label=label)
     assert was_skipped(setup.tasks.gated.delay(label).get(timeout=60))
-    wait_until(lambda: value(port, "renewals_total", task="gated"))
-    release_lock(setup.app, f"secret:{label}")
+    wait_until(lambda: scraped(value, port, "renewals_total", task="gated"))
+    release_lock(setup.app, f"secret:{label}", timeout=0)
+    wait_for_value(port, 1, "losses_total", task="gated")
+    setup.journal.open_gate(f"{label}-counted")
     with pytest.raises(LockLost, match="an operator"):
         holder.get(timeout=60)
 
@@ -62,11 +80,9 @@ def test_a_worker_counts_all_that_its_pool_does(
     ]
     if pool == "prefork":
         expected.append((1, "cache_load_seconds_count", {"function": "warmed"}))
-    wait_until(
-        lambda: all(value(port, name, **labels) == count for count, name, labels in expected),
-        message=lambda: re.sub(r".*(_bucket|_created|#).*\n", "", scrape(port)),
-    )
-    text = scrape(port)
+    for count, name, labels in expected:
+        wait_for_value(port, count, name, **labels)
+    text = wait_until(lambda: scraped(scrape, port))
     assert label not in text
     assert "ZeroDivisionError" in setup.worker.logs()
     alerts = (ROOT / "examples" / "prometheus" / "alerts.yml").read_text()

@@ -136,17 +136,15 @@ def test_a_holder_that_came_after_the_question_is_left_alone(locks, force):
 
 
 def test_every_holder_of_a_semaphore_is_stopped(locks):
-    lock = locks.lock("pool", limit=2, lease=4)
+    lock = locks.lock("pool", limit=2, lease=9)
     with held_elsewhere(lock, until_lost=True), held_elsewhere(lock, until_lost=True):
-        wait_until(lambda: len(show_lock(locks, "pool").holders) == 2)
         release = release_lock(locks, "pool")
         assert (release.outcome, len(release.holders)) == ("stopped", 2)
         assert not show_lock(locks, "pool").in_use
 
 
 def test_a_holder_that_never_lets_go_is_reported(locks):
-    with held_elsewhere(locks.lock("a", lease=2)):
-        wait_until(lambda: show_lock(locks, "a").holders)
+    with held_elsewhere(locks.lock("a", lease=6)):
         assert release_lock(locks, "a").outcome == "expired"
 
 
@@ -185,7 +183,6 @@ def test_a_known_name_gets_no_hint(setup, label):
 
 def test_a_timeout_is_any_duration_and_a_wrong_one_stops_nobody(locks):
     with held_elsewhere(locks.lock("a")):
-        wait_until(lambda: show_lock(locks, "a").holders)
         with pytest.raises(LockConfigError, match="timeout"):
             release_lock(locks, "a", timeout="soon")
         assert [holder.stopping for holder in show_lock(locks, "a").holders] == [False]
