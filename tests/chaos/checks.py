@@ -114,8 +114,7 @@ def every_call_ends(history):
         if result.state not in states.READY_STATES and not why_lost(history, call):
             yield f"{call.kind}[{call.id}] on {call.key} is still {result.state}"
     # A worker pops one message at a time, so each kill explains the loss of one.
-    tags = [{event.tag for event in history.events[name]} for name in ("sent", "received")]
-    if (vanished := len(tags[0] - tags[1])) > len(history.faults(["kill_worker"])):
+    if (vanished := len(_vanished(history))) > len(history.faults(["kill_worker"])):
         yield f"{vanished} messages reached no worker, which is more than the kills explain"
     for failure in history.events["call_failed"]:
         yield f"call {failure.number} of {failure.kind} raised {failure.error}"
@@ -124,9 +123,9 @@ def every_call_ends(history):
 def why_lost(history, call):
     """The reason why Celery alone would have lost this call too, if there is one."""
     received = [event for event in history.events["received"] if event.id == call.id]
-    attempts, tags = history.attempts_of[call.id], {event.tag for event in received}
+    attempts = history.attempts_of[call.id]
     # kombu pops a message first and records it as unacknowledged afterwards.
-    unseen = [e for e in history.events["sent"] if e.id == call.id and e.tag not in tags]
+    unseen = [message for message in _vanished(history) if message.id == call.id]
     if any(kill.time > sent.time for sent in unseen for kill in history.faults(["kill_worker"])):
         return "dropped by the broker"
     # Celery sends a retry first and stores RETRY afterwards, by when the retry may have ended.
@@ -140,6 +139,14 @@ def why_lost(history, call):
     if killed or (untaken and history.death(received[-1].pid, received[-1].time) < math.inf):
         return "acknowledged early and killed"
     return None
+
+
+def _vanished(history):
+    """The messages that reached no worker after they were last put in the queue."""
+    seen = {event.tag: event.time for event in history.events["received"]}
+    unseen = [event for event in history.events["sent"] if event.tag not in seen]
+    unseen += [event for event in history.events["restored"] if event.time > seen.get(event.tag, 0)]
+    return list({event.tag: event for event in unseen}.values())
 
 
 def results_are_earned(history):

@@ -15,7 +15,7 @@ from tests.chaos import recording
 from tests.chaos.faults import Node
 from tests.chaos.history import LiveHistory
 from tests.chaos.plan import CALLER, LEASE, WORKERS
-from tests.chaos.recording import NODE_VARIABLE, STALL, record
+from tests.chaos.recording import NODE_VARIABLE, STALL, record, record_restored
 from tests.support.celery_setup import local_setup
 
 LOCKS_DB = 1
@@ -76,6 +76,7 @@ def run(calls, faults, directory):
                 record("exited", node=name)
         stopping.set()
         caretaker.result()
+        record_restored(redis.client)
         for task_id in {call.id for call in history.events["called"]}:
             _record_result(app, task_id)
         history.catch_up()

@@ -176,6 +176,18 @@ def test_a_message_that_no_worker_saw_is_the_brokers_loss(story, ack):
     assert story.broken == {"every_call_ends"}
 
 
+def test_so_is_one_that_went_back_to_the_queue_and_was_not_seen_again(story):
+    story.call("x", "retry-late")
+    story.add("sent", 1, id="x", tag="t")
+    story.add("received", 1.1, 2, id="x", tag="t")
+    story.add("restored", 1.9, id="x", tag="t")
+    assert story.broken == {"every_call_ends"}
+    story.fault("kill_worker", 1, 2, 3)
+    assert not story.broken
+    story.add("received", 1.95, 2, id="x", tag="t")
+    assert story.broken == {"every_call_ends"}
+
+
 def test_one_kill_does_not_explain_two_vanished_messages(story):
     story.fault("kill_worker", 1, 2, 3)
     for id in "xy":

@@ -48,11 +48,12 @@ def test_a_direct_call_follows_on_unavailable(app, client, redis_client):
 
         return is_locked
 
-    assert declare("run")() == 0
+    regardless = declare("run")
+    assert regardless() == 0
     with pytest.raises(LockUnavailable, match="could not be made: refused"):
         declare("raise")()
     client.connect = lambda: redis_client
-    assert declare("run")() == 1
+    assert regardless() == 1
 
 
 def test_a_cached_function_loads_for_itself(app):

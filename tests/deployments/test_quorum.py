@@ -91,6 +91,8 @@ def test_a_late_undo_does_not_take_a_later_grant_away(servers, new_locks, after,
     undone = []
 
     def let_the_other_go(*request):
+        if undone:  # A rival's bid may be undone too.
+            return
         undone.append(request)
         for server in servers:
             server.client.delete(KEY)

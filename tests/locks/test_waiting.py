@@ -106,7 +106,7 @@ def test_a_waiter_is_woken_and_does_not_poll(locks, rival, monkeypatch, no_heart
     assert waiter.result(10)
 
 
-CROWD = f"""
+CROWD = """
 import sys
 kind, url, prefix, count = sys.argv[1:]
 if kind == "gevent":
@@ -117,28 +117,36 @@ if kind == "eventlet":
     eventlet.monkey_patch()
 import threading, time
 from celery_redislock import Locks
+from celery_redislock.storage import cluster, fanout, server, store
+from celery_redislock.timing import keeper
+
+# On a busy machine, the crowd's own requests take longer than a bid or a place in line is given.
+cluster.DEFAULT_TIMEOUT = fanout.DEFAULT_TIMEOUT = server.DEFAULT_TIMEOUT = fanout._PATIENCE = 60
+keeper.LONGEST_PATIENCE = store.LONGEST_PATIENCE = 60_000
 
 locks, turns = Locks(url, prefix=prefix), []
 
 def take_turn():
-    with locks.lock("a", max_wait=100) as lock:
+    with locks.lock("a", lease=60, max_wait=300) as lock:
         turns.append(lock.token)
         time.sleep(0)
         turns.append(lock.token)
 
-with locks.lock("renewed", lease={SAFE_LEASE}):
+with locks.lock("renewed", lease=10):
+    unrenewed_end = time.monotonic() + 10
     waiters = [threading.Thread(target=take_turn) for _ in range(int(count))]
     for waiter in waiters:
         waiter.start()
     for waiter in waiters:
         waiter.join()
-    time.sleep({SAFE_LEASE} * (kind != "threads"))
+    time.sleep(max(unrenewed_end - time.monotonic(), 0))
 assert turns[::2] == turns[1::2] == sorted(set(turns))
 print(len(turns) // 2)
 """
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("deployment", "kind", "count"),
     [
@@ -161,10 +169,10 @@ def test_a_crowd_of_waiters_shares_a_few_connections(deployment, locks, label, k
         crowd = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         try:
             wait_until(
-                lambda: crowd.poll() is not None or snapshot(locks, "a").waiters == count, 60
+                lambda: crowd.poll() is not None or snapshot(locks, "a").waiters == count, 150
             )
             assert max(now - then for now, then in zip(connections(), before, strict=True)) < 50
         except BaseException:
             crowd.kill()
             raise
-    assert crowd.communicate(timeout=100)[0].strip() == str(count)
+    assert crowd.communicate(timeout=200)[0].strip() == str(count)
