@@ -6,6 +6,7 @@ from typing import Any
 
 from ..process import logger
 from ..storage.cluster import ClusterLink
+from ..storage.late import LateLink
 from ..storage.link import Link
 from ..values.errors import LockUnavailable
 
@@ -18,7 +19,7 @@ _WARN_EVERY = 30.0
 class Outages:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._node_of = link.server_of if isinstance(link, ClusterLink) else None
+        self._node_of = link.server_of if isinstance(link, ClusterLink | LateLink) else None
         self._ask_again_at: dict[Link, float] = {}
         self._warn_again_at = 0.0
 

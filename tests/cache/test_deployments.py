@@ -1,6 +1,8 @@
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
+import redis
 
 from celery_redislock import BloomFilter, LockConfigError
 from testbed import Cluster, RedisServer, SentinelSet, wait_until
@@ -86,13 +88,22 @@ def test_a_load_that_lost_its_lock_on_another_redis_is_not_stored(
     assert (load.result(30), own_redis.client.keys()) == ("old", [])
 
 
+def connects_late(client):
+    return Mock(spec=[], side_effect=[redis.ConnectionError("refused"), client])
+
+
 @pytest.mark.slow
-def test_a_hung_cluster_node_costs_only_its_own_entries(new_app, monkeypatch):
+@pytest.mark.parametrize("late", [False, True])
+def test_a_hung_cluster_node_costs_only_its_own_entries(new_app, monkeypatch, late):
     monkeypatch.setattr("celery_redislock.cache.outages._COOL_OFF", 600)
     with Cluster() as cluster:
         for node in cluster.nodes:
             node.client.config_set("cluster-require-full-coverage", "no")
-        row = Database("loaded").cached(new_app(cluster.url), stale_ttl=600)
+        app = new_app(cluster.url)
+        if late:
+            client = redis.RedisCluster("127.0.0.1", cluster.nodes[0].port)
+            app.conf.redislock_client = connects_late(client)
+        row = Database("loaded").cached(app, stale_ttl=600)
         hung, on_hung = cluster.master_of(ENTRY), {}
         for row_id in range(1, 20):
             row.put("kept", row_id)
@@ -103,11 +114,15 @@ def test_a_hung_cluster_node_costs_only_its_own_entries(new_app, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("crash", [True, False])
-def test_the_cache_follows_a_sentinel_failover(new_app, tiers, crash):
+@pytest.mark.parametrize(("crash", "late"), [(True, False), (False, False), (False, True)])
+def test_the_cache_follows_a_sentinel_failover(new_app, tiers, crash, late):
     with SentinelSet() as group:
         url, database = f"{group.url}?master_name={group.master_name}", Database()
-        row, writer = database.cached(new_app(url), local_ttl=600), database.cached(new_app(url))
+        app = new_app(url)
+        if late:
+            client = redis.Sentinel(group.addresses).master_for(group.master_name)
+            app.conf.redislock_client = connects_late(client)
+        row, writer = database.cached(app, local_ttl=600), database.cached(new_app(url))
         wait_until_local(row, tiers)
         # As if cut off from Sentinel, the old primary is never demoted.
         group.master.client.execute_command("ACL", "SETUSER", "default", "-slaveof", "-replicaof")
