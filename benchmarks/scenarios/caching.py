@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from decimal import Decimal
 from functools import partial
 from multiprocessing.synchronize import Barrier
 from threading import Event
@@ -32,10 +34,11 @@ def cache(bench: Bench) -> Iterator[Row]:
         kind: Callable[[Bench, Callable[[Loader], Loader], Any], Side],
         size: int = RECORD_SIZE,
         url: str = bench.redis.url,
+        make: Callable[[int], Any] = _value,
         **options: Any,
     ) -> dict[str, Side]:
         bench.redis.client.flushall()
-        value = _value(size)
+        value = make(size)
         return {
             side: kind(bench, _decorator(side, url, **options), value) for side in (OURS, DOGPILE)
         }
@@ -54,6 +57,9 @@ def cache(bench: Bench) -> Iterator[Row]:
     local = sides(_hit, large, local_ttl=TTL)
     yield call_cost(bench, f"Local hit, {label}, against a Redis hit", local)
     yield call_cost(bench, f"Cache miss, {label}", sides(_miss, large))
+    yield call_cost(
+        bench, f"Cache miss, {label}, dates and decimals", sides(_miss, large, make=_dated_value)
+    )
     label, hits = bench.size("10 MB", quick="10 kB"), sides(_hit, huge)
     yield call_cost(bench, f"Cache hit, {label}", hits)
     yield peak_memory(bench, f"Cache hit, {label}: peak memory", hits)
@@ -96,6 +102,14 @@ def _value(size: int) -> Any:
         for n in range(100_000, 100_000 + size // RECORD_SIZE)
     ]
     return records if size > RECORD_SIZE else records[0]
+
+
+def _dated_value(size: int) -> Any:
+    """Rows with types that MessagePack lacks."""
+    return [
+        row | {"price": Decimal(row["price"]), "added": datetime(2020, 1, 2)}
+        for row in _value(size)
+    ]
 
 
 def _hit(bench: Bench, decorate: Callable[[Loader], Loader], value: Any) -> Side:
