@@ -140,9 +140,9 @@ def test_a_renewal_that_crosses_the_release_takes_no_server_again(servers, new_l
             voted.set()
             released.wait(30)
 
-    after(RENEW, stall)
     with locks.lock("a", lease=SAFE_LEASE):
         wait_until(lambda: all(holding(servers)))
+        after(RENEW, stall)  # Not sooner: it may take a renewal to reach every server.
         servers[0].client.delete(KEY)
         assert voted.wait(30)
     released.set()
