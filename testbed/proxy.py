@@ -41,6 +41,11 @@ class FaultyProxy(Resource):
         self._links: set[_Link] = set()
         self._state = threading.Lock()
 
+    @property
+    def connections(self) -> int:
+        """How many are open. One that its client has closed counts until all is forwarded."""
+        return len(self._links)
+
     def cut(self) -> None:
         """Close every connection, and each new one at once."""
         with self._state:
