@@ -1,4 +1,4 @@
-"""What the library needs to know about its process: forks, threads and greenlets."""
+"""What the library needs to know about its process: threads and greenlets."""
 
 import asyncio
 import importlib
@@ -7,46 +7,10 @@ import os
 import socket
 import sys
 import threading
-import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 logger = logging.getLogger("celery_redislock")
-
-
-class ForkAware(Protocol):
-    def reset(self) -> None:
-        """Forget every thread, connection and lease: they belong to the parent."""
-
-
-_fork_aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
-
-
-def reset_now_and_after_fork(owner: ForkAware) -> None:
-    owner.reset()
-    _fork_aware.add(owner)
-
-
-_pid = os.getpid()
-_noticing = threading.Lock()
-
-
-def _after_fork() -> None:
-    global _pid
-    for owner in list(_fork_aware):
-        owner.reset()
-    _pid = os.getpid()
-
-
-def notice_fork() -> None:
-    """uWSGI forks without running Python's hooks."""
-    if os.getpid() != _pid:
-        with _noticing:
-            if os.getpid() != _pid:
-                _after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 def process_name() -> str:
@@ -104,30 +68,8 @@ def current_greenlet() -> Any:
     return None if greenlet.parent is None else greenlet
 
 
-class _ThreadCaller:
-    """Stands for a thread. Only the thread's locals refer to it, so it ends with the thread."""
-
-
-_thread_locals = threading.local()
-_running_loop = asyncio._get_running_loop
-
-
-def current_caller() -> Any:
-    """The innermost of asyncio task, greenlet and thread."""
-    notice_fork()
-    if (loop := _running_loop()) is not None and (task := asyncio.current_task(loop)) is not None:
-        return task
-    if "greenlet" in sys.modules and (greenlet := current_greenlet()) is not None:
-        return greenlet
-    try:
-        return _thread_locals.caller
-    except AttributeError:
-        caller = _thread_locals.caller = _ThreadCaller()
-        return caller
-
-
-def has_ended(caller: Any) -> bool:
-    """Whether a caller is done. None is one that has been collected."""
-    if isinstance(caller, asyncio.Task):
-        return caller.done()
-    return caller is None or getattr(caller, "dead", False)
+def has_ended(runner: Any) -> bool:
+    """Whether a thread, greenlet or asyncio task is done. None is one that has been collected."""
+    if isinstance(runner, asyncio.Task):
+        return runner.done()
+    return runner is None or getattr(runner, "dead", False)

@@ -6,9 +6,8 @@ from typing import Any
 from uuid import uuid4
 
 from .cache.local import clear_all
-from .locks.holds import holds_of
+from .locks.callers import current_caller
 from .locks.lock import held_error
-from .process import current_caller
 from .storage import memory
 from .tasks.declaration import Declaration
 from .timing.lease import Lease
@@ -23,7 +22,7 @@ __all__ = ["hold_lock", "reset_memory"]
 def reset_memory() -> None:
     """Empties `memory://`, and this process's copies of cache entries. It touches no server."""
     # A lock that a failed test left held would let the next test in, because it is reentrant.
-    holds = holds_of(current_caller())
+    holds = current_caller().holds
     for keeper, name in list(holds):
         if keeper.store.links[0].address.startswith("memory"):
             keeper.release(holds.pop((keeper, name)))
@@ -50,7 +49,7 @@ def hold_lock(task: Any, /, *args: Any, **kwargs: Any) -> Iterator[str]:
     with ExitStack() as held:
         for _ in range(options.limit):
             lease = Lease(target.name, keeper.store.keys(target.name), options, record)
-            answer = keeper.acquire(lease, current_caller(), 0)
+            answer = keeper.acquire(lease, current_caller().runner, 0)
             if answer is not None and answer.status != "granted":
                 raise held_error(target.name, answer.holders, 0, "hold_lock")
             held.callback(keeper.release, lease)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from ..process import current_caller
+from ..locks.callers import current_caller
 from .entry import Entry
 
 

@@ -4,11 +4,11 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from ..locks.holds import holds_of, open_hold
+from ..forks import reset_now_and_after_fork
+from ..locks.callers import current_caller
 from ..locks.lock import Lock
 from ..locks.locks import Locks
 from ..locks.settings import setting
-from ..process import current_caller, reset_now_and_after_fork
 from ..storage.layout import Layout
 from ..storage.link import Keys, Link
 from ..storage.scripts import Script
@@ -120,7 +120,7 @@ class CacheStore:
         Redis is asked one way or the other, as a holder hears of a loss only at its next renewal.
         """
         keeper, link = self.locks.keeper, self.link
-        lease = open_hold(holds_of(current_caller()), keeper, lock.name)
+        lease = current_caller().open_hold(keeper, lock.name)
         if lease is None or not lease.is_live():
             return None
         lock_key = lease.keys[0]

@@ -6,15 +6,15 @@ from time import monotonic
 from types import TracebackType
 from typing import Any
 
-from ..process import current_caller, logger
+from ..process import logger
 from ..signals import lock_contended
 from ..storage.records import Answer, Holder, first_task_id
-from ..timing.keeper import Keeper
+from ..timing.keeper import Keeper, other_limit
 from ..timing.lease import Lease
-from ..values.errors import LockConfigError, LockError, LockHeld, LockLost
+from ..values.errors import LockError, LockHeld, LockLost
 from ..values.options import DEFAULT_WAIT, LOCK_PARSERS, Duration, LockOptions, parse
 from ..values.text import quoted
-from .holds import holds_of, open_hold
+from .callers import current_caller
 
 
 class Lock:
@@ -39,11 +39,11 @@ class Lock:
         wait = self._options.max_wait if blocking else 0.0
         if blocking and timeout is not None:
             wait = parse(f"lock {quoted(self.name)}", {"timeout": timeout}, _TIMEOUT)["timeout"]
-        return self._enter(math.inf if wait is None else wait, scoped=False) is None
+        return self._enter(math.inf if wait is None else wait, scoped=False)
 
     def release(self) -> None:
         """Raises `LockLost` if the lock was lost while it was held."""
-        holds, keeper = holds_of(current_caller()), self._keeper
+        holds, keeper = current_caller().holds, self._keeper
         slot = keeper, self.name
         if (lease := holds.get(slot)) is None:
             raise LockError(f"The lock {quoted(self.name)} is not held by this caller.")
@@ -81,7 +81,8 @@ class Lock:
 
     def __enter__(self) -> "Lock":
         wait = self._options.max_wait
-        return self.enter_within(DEFAULT_WAIT if wait is None else wait)
+        self._enter(DEFAULT_WAIT if wait is None else wait, True)
+        return self
 
     def __exit__(
         self,
@@ -98,38 +99,37 @@ class Lock:
     def __repr__(self) -> str:
         return f"<Lock {quoted(self.name)}>"
 
-    def enter_within(self, wait: float) -> "Lock":
-        if (answer := self._enter(wait, True)) is not None:
-            raise held_error(self.name, answer.holders, waited=wait)
-        return self
+    def enter_within(self, wait: float) -> None:
+        self._enter(wait, scoped=True)
 
-    def _enter(self, wait: float, scoped: bool) -> Answer | None:
-        """None once the lock is held, else Redis's refusal."""
+    def _enter(self, wait: float, scoped: bool) -> bool:
+        """`scoped` is for a `with` block, which raises where `acquire` returns False."""
         caller, keeper, name = current_caller(), self._keeper, self.name
-        holds = holds_of(caller)
-        if holds and (lease := open_hold(holds, keeper, name)) is not None:
+        if caller.holds and (lease := caller.open_hold(keeper, name)) is not None:
             self._latest = reenter(keeper, lease, self._options)
-            return None
+            return True
         lease = Lease(name, keeper.store.keys(name), self._options, keeper.about)
         lease.scoped = scoped
         try:
-            answer = keeper.acquire(lease, caller, wait, _report_waiting)
+            answer = keeper.acquire(lease, caller.runner, wait, _report_waiting)
             if answer is None or answer.status == "granted":
-                self._latest = holds[keeper, name] = lease
-                return None
+                self._latest = caller.holds[keeper, name] = lease
+                return True
         except BaseException:
             keeper.release(lease)
             raise
         if wait == 0:
             _report(lease, answer, "raise" if scoped else "skip")
-        return answer
+        if scoped:
+            raise held_error(name, answer.holders, waited=wait)
+        return False
 
     def _lease(self) -> Lease | None:
         """This caller's lease; for a thread that the holder spawned, the holder's."""
         return self._own_lease() or self._latest
 
     def _own_lease(self) -> Lease | None:
-        return open_hold(holds_of(current_caller()), self._keeper, self.name)
+        return current_caller().open_hold(self._keeper, self.name)
 
 
 def notice_expiry(keeper: Keeper, lease: Lease) -> None:
@@ -138,11 +138,8 @@ def notice_expiry(keeper: Keeper, lease: Lease) -> None:
 
 
 def reenter(keeper: Keeper, lease: Lease, options: LockOptions) -> Lease:
-    if options.limit != lease.limit:
-        raise LockConfigError(
-            f"The lock {quoted(lease.name)} is held with limit={lease.limit}, and was entered "
-            f"again with limit={options.limit}. Use one limit for a name."
-        )
+    if options.limit != lease.options.limit:
+        raise other_limit(lease.name, lease.options.limit, options.limit)
     notice_expiry(keeper, lease)
     if lease.lost:
         raise lease.loss()

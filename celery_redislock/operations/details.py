@@ -7,7 +7,7 @@ from typing import Any
 from ..storage.store import Store
 from ..tasks.declaration import Declaration
 from ..values.errors import LockConfigError
-from ..values.names import Name, clean_name, job_of, striped
+from ..values.names import Name, clean_name
 from ..values.periods import restated
 from ..values.text import did_you_mean, printable, quoted
 from .facts import JobInfo, LockInfo, between, lock_info, moment
@@ -38,13 +38,13 @@ def show_lock(
     lock = _inspect(store, name)
     if named_task is not None and (has_arguments or not lock.in_use):
         try:
-            name, key, _ = named_task.target_of(args, kwargs)
+            called = named_task.target_of(args, kwargs)
         except Exception as problem:  # A key function may raise anything.
             raise LockConfigError(
                 f"{quoted(name)} is a task, and its lock could not be worked out "
                 f"({printable(problem)}). Give a call's args or kwargs, or the lock's name."
             ) from None
-        lock = _inspect(store, name)
+        key, lock = called.key, _inspect(store, called.name)
     jobs = (_job(store, task, key, task is named_task) for task in declarations.values())
     return replace(lock, jobs=[job for job in jobs if job is not None])
 
@@ -57,9 +57,9 @@ def _inspect(store: Store, name: str) -> LockInfo:
 def _job(store: Store, task: Declaration, key: str, asked_for: bool) -> JobInfo | None:
     """Redis knows a job only by a digest, so each task has to be tried."""
     period = task.options.once_per
-    name = striped(key, task.options.stripes)
-    with reading(store, name):
-        snapshot = store.inspect(store.keys(name), job_of(task.name, key))
+    target = task.target_for(key)
+    with reading(store, target.name):
+        snapshot = store.inspect(store.keys(target.name), target.job)
     job = JobInfo(task.name, None, None, None, None, None)
     if snapshot.queued:
         task_id, since = snapshot.queued

@@ -9,6 +9,7 @@ from .layout import Layout
 from .link import Keys, Link
 from .records import Holder, Offer
 from .scripts import Script
+from .wire import Command
 
 CLAIM = Script("claim")
 PARK = Script("park")
@@ -24,8 +25,8 @@ _TURN_MILLISECONDS = 1000
 
 class Duplicate(NamedTuple):
     task_id: str
-    #: Set if the duplicate may be lost: publish it again as this message.
-    message: str | None = None
+    #: If so, the caller publishes it again.
+    may_be_lost: bool
 
 
 class Parked(NamedTuple):
@@ -43,12 +44,13 @@ class Calls:
         self._layout = layout
 
     def claim(
-        self, keys: Keys, job: str, message: str, task_id: str, ttl: int, timeout: float
+        self, keys: Keys, job: str, task_id: str, ttl: int, timeout: float, only_ask: bool = False
     ) -> Duplicate | None:
-        reply = self._link.run(CLAIM, keys, (job, message, task_id, ttl), timeout)
+        args: Command = (job, task_id, ttl)
+        reply = self._link.run(CLAIM, keys, (*args, b"ask") if only_ask else args, timeout)
         if type(reply) is bytes:
-            return Duplicate(reply.decode())
-        return Duplicate(reply[0].decode(), reply[1].decode()) if reply else None
+            return Duplicate(reply.decode(), False)
+        return Duplicate(reply[0].decode(), True) if reply else None
 
     def park(
         self, keys: Keys, ticket: dict[str, Any], body: bytes, timeout: float | None = None

@@ -12,7 +12,8 @@ from typing import Any
 
 import hiredis
 
-from ..process import notice_fork, reset_now_and_after_fork, start_thread
+from ..forks import notice_fork, reset_now_and_after_fork
+from ..process import start_thread
 from .link import ScriptCall
 from .scripts import Script
 from .server import DEFAULT_TIMEOUT, RESEND_MARK, Server

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..values.errors import LockUnavailable
-from .cluster import ClusterLink
 from .link import Keys, Link, ScriptCall
 from .scripts import Script
 from .server import Server
@@ -43,8 +42,7 @@ class LateLink:
         return self._link().shards()
 
     def server_of(self, key: bytes) -> Server:
-        link = self._link()
-        return link.server_of(key) if isinstance(link, ClusterLink) else link.servers()[0]
+        return self._link().server_of(key)
 
     def servers(self) -> Sequence[Server]:
         return self._link().servers()

@@ -18,7 +18,7 @@ class Layout:
 
     def lock_key(self, name: str) -> bytes:
         # An empty hash tag would scatter a lock's keys over a cluster.
-        if name[0] in "}\\":
+        if name[0] in {"}", "\\"}:
             name = "\\" + name
         return self._opening + name.encode("utf-8", "surrogatepass") + b"}"
 

@@ -36,6 +36,9 @@ class Link(Protocol):
     def shards(self) -> Sequence[bytes]:
         """Everything that `shard_of` can return."""
 
+    def server_of(self, key: bytes) -> "Server":
+        """The primary that has `key`."""
+
     def servers(self) -> "Sequence[Server]":
         """The primaries."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..values.periods import LastRun
-from ..values.text import printable
+from ..values.text import call_label, printable
 from .link import Keys
 
 _RECORD = re.compile(rb"([0-9a-f]{32})([ !])(\d+) (\d+) (\{.*)", re.DOTALL)
@@ -21,21 +21,38 @@ class CallRef(NamedTuple):
 
 
 class Bid:
-    """One attempt to hold a lock."""
+    """One attempt to hold a lock, and the lock if it is granted."""
 
-    __slots__ = ("about", "call", "channel", "keys", "limit", "owner", "ttl")
+    __slots__ = (
+        "about",
+        "arrival",
+        "call",
+        "channel",
+        "ended",
+        "keys",
+        "limit",
+        "owner",
+        "token",
+        "ttl",
+    )
 
     keys: Keys
     #: 32 random hex digits.
     owner: bytes
-    #: Milliseconds.
-    ttl: int
-    limit: int
+    #: In digits: milliseconds, and how many may hold the lock.
+    ttl: bytes
+    limit: bytes
     #: JSON that tells others who the holder is.
     about: bytes
     #: Where to wake this bid. Empty for one that does not wait in line.
     channel: bytes
+    #: On a quorum, its rank in the line of every server, once it has one.
+    arrival: int
     call: CallRef | None
+    #: 0 before the grant, and in the parent that stands in for the holder.
+    token: int
+    #: Its release has begun, or it has not been sent yet.
+    ended: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +90,7 @@ class Holder:
 
     def __str__(self) -> str:
         if self.task:
-            return printable(f"{self.task}[{self.task_id or 'direct call'}] on {self.worker}")
+            return f"{call_label(self.task, self.task_id)} on {printable(self.worker)}"
         return printable(f"process {self.worker}") if self.worker else "another client"
 
 
@@ -111,7 +128,9 @@ class Answer:
     offers: list[Offer] = field(default_factory=list)
 
     @classmethod
-    def parse(cls, keys: Keys, reply: list[Any]) -> "Answer":
+    def parse(cls, keys: Keys, reply: int | list[Any]) -> "Answer":
+        if isinstance(reply, int):
+            return cls("granted", reply)
         status, number, holders, now, period, copied, body, outcome, offers = reply + [None] * (
             9 - len(reply)
         )
@@ -131,14 +150,15 @@ class Answer:
 class Closing(NamedTuple):
     """What a task's release also writes. end.lua explains it."""
 
+    outcome: bytes = b""
     message_state: str = ""
     message_ttl: int = 0
     period: bytes = b""
     period_ttl: int = 0
-    outcome: bytes = b""
 
 
-class Released(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Released:
     #: Whether the permit was still the owner's. A release that was sent twice cannot tell.
     was_held: bool
     offers: tuple[Offer, ...] | list[Offer] = ()

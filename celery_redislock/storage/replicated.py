@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 
+from hiredis import ReplyError
+
 from ..values.errors import LockUnavailable
-from .cluster import ClusterLink
 from .layout import Layout
 from .link import Link
 from .records import Answer, Bid
@@ -35,16 +36,17 @@ class ReplicatedStore(RedisStore):
         return ReplicatedStore(self.link.clone(), self.layout, self._min_replicas)
 
     def _await_replicas(self, bid: Bid) -> None:
-        link, needed = self.link, self._min_replicas
-        server = link.server_of(bid.keys[0]) if isinstance(link, ClusterLink) else link.servers()[0]
-        wait = max(min(bid.ttl // 3, _LONGEST_WAIT_MS), 1)
+        server, needed = self.link.server_of(bid.keys[0]), self._min_replicas
+        wait = max(min(int(bid.ttl) // 3, _LONGEST_WAIT_MS), 1)
         keys, args = renewal(bid)
         # WAIT covers what its own connection has written, so a renewal goes first.
         commands = [(b"EVAL", RENEW.source, len(keys), *keys, *args), (b"WAIT", needed, wait)]
         renewed, confirmed = server.pipeline(commands, DEFAULT_TIMEOUT + wait / 1000)
-        if renewed != RENEWED or not isinstance(confirmed, int):
-            cause = confirmed if renewed == RENEWED else renewed or "the lock is gone"
-            raise LockUnavailable(f"Redis at {server.address} did not confirm the lock: {cause}")
+        for reply in (renewed, confirmed):
+            if type(reply) is ReplyError:
+                raise server.refusal(reply)
+        if renewed != RENEWED:
+            raise LockUnavailable(f"Redis at {server.address} lost the lock as it granted it.")
         if confirmed < needed:
             raise LockUnavailable(
                 f"Only {confirmed} replicas of Redis at {server.address} confirmed the lock "

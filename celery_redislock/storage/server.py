@@ -9,7 +9,7 @@ from typing import Any
 
 from hiredis import ReplyError
 
-from ..process import notice_fork, reset_now_and_after_fork
+from ..forks import notice_fork, reset_now_and_after_fork
 from ..values.errors import LockUnavailable
 from .link import Keys, ScriptCall
 from .scripts import Script
@@ -18,6 +18,7 @@ from .wire import BROKEN, TIMED_OUT, Command, Connector, Wire, open_wire, pack_c
 DEFAULT_TIMEOUT = 2.0
 MOST_CONNECTIONS = 32
 RESEND_MARK = b"again"
+_KEY_COUNTS = (b"0", b"1", b"2", b"3")
 
 
 class Server:
@@ -35,9 +36,10 @@ class Server:
         self._open: weakref.WeakSet[Wire] = weakref.WeakSet()
         self._opening = 0
         self._turnstile = threading.Lock()
+        self._turnstile_moved_at = 0.0
 
     def run(self, script: Script, keys: Keys, args: Command, timeout: float | None = None) -> Any:
-        command = (b"EVALSHA", script.sha, len(keys), *keys, *args)
+        command = (b"EVALSHA", script.sha, _KEY_COUNTS[len(keys)], *keys, *args)
         marked = command if script.resend_mark else None
         reply = self._exchange(pack_command(command), 1, timeout, marked)[0]
         if type(reply) is ReplyError:
@@ -72,6 +74,9 @@ class Server:
 
     def shards(self) -> Sequence[bytes]:
         return (b"",)
+
+    def server_of(self, key: bytes) -> "Server":
+        return self
 
     def servers(self) -> "Sequence[Server]":
         return (self,)
@@ -124,13 +129,17 @@ class Server:
         return self._exchange(request, count, timeout)
 
     def _spare_wire(self, timeout: float) -> tuple[Wire, bool]:
-        """A new connection, or when there are enough, the next one that comes free."""
-        deadline = time.monotonic() + timeout
+        """A new connection, or when there are enough, the next one that comes free.
+
+        While connections do come free, Redis is answering, and a long queue is no outage.
+        """
+        arrived_at = time.monotonic()
         with self._turnstile:
             while len(self._open) + self._opening >= MOST_CONNECTIONS:
                 with suppress(IndexError):
-                    return self._idle.pop(), True
-                if time.monotonic() > deadline:
+                    wire, self._turnstile_moved_at = self._idle.pop(), time.monotonic()
+                    return wire, True
+                if time.monotonic() > max(arrived_at, self._turnstile_moved_at) + timeout:
                     raise self._unreachable("all connections are busy")
                 time.sleep(0.0002)
         try:

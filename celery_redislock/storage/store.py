@@ -21,9 +21,6 @@ SETTLE = Script("settle")
 INSPECT = Script("inspect")
 STOP = Script("stop")
 
-#: A waiter's place is kept for its lease, but no longer than this many milliseconds.
-LONGEST_PATIENCE = 15_000
-
 RENEWED, GONE, STOPPED = 1, 0, -1
 _HELD, _NOT_HELD = Released(True), Released(False)
 
@@ -85,11 +82,9 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-def bid_terms(bid: Bid, arrival: bytes | int) -> Command:
-    """acquire.lua's arguments."""
-    ttl = bid.ttl
-    patience = ttl if ttl < LONGEST_PATIENCE else LONGEST_PATIENCE
-    return bid.owner, ttl, bid.limit, bid.about, bid.channel, patience, arrival
+def bid_request(bid: Bid) -> tuple[Script, Command]:
+    args = bid.owner, bid.ttl, bid.limit, bid.about, bid.channel
+    return (ACQUIRE, args) if bid.call is None else (START, args + bid.call)
 
 
 def renewal(bid: Bid) -> ScriptCall:
@@ -100,7 +95,8 @@ def release_request(bid: Bid, closing: Closing | None, again: bool) -> tuple[Scr
     script = RELEASE
     args: Command = (bid.owner, bid.limit, bid.channel)
     if closing is not None and bid.call is not None:
-        script, args = END, args + bid.call[:2] + closing
+        writes_records = closing.message_state or closing.period
+        script, args = END, args + bid.call[:2] + (closing if writes_records else closing[:1])
     return script, (*args, RESEND_MARK) if again else args
 
 
@@ -127,11 +123,8 @@ class RedisStore:
         return key, self._only_shard or self.layout.root + self.link.shard_of(key)
 
     def acquire(self, bid: Bid) -> int | Answer:
-        args = bid_terms(bid, b"")
-        if bid.call is None:
-            reply = self.link.run(ACQUIRE, bid.keys, args)
-        else:
-            reply = self.link.run(START, bid.keys, args + bid.call)
+        script, args = bid_request(bid)
+        reply = self.link.run(script, bid.keys, args)
         return reply if type(reply) is int else Answer.parse(bid.keys, reply)
 
     def renew(self, bids: Sequence[Bid], timeout: float) -> list[int | LockUnavailable]:

@@ -20,7 +20,8 @@ pack_command = cast(Callable[[Command], bytes], hiredis.pack_command)
 
 BROKEN = (OSError, redis.RedisError, hiredis.ProtocolError)
 TIMED_OUT = (TimeoutError, BlockingIOError, redis.TimeoutError)
-_READ_SIZE = 65536
+#: Most replies are short, and a buffer this small comes from Python's own allocator.
+_FIRST_READ, _LATER_READS = 448, 65536
 
 
 class Wire:
@@ -36,19 +37,20 @@ class Wire:
 
         An error reply is a `ReplyError`.
         """
-        reader = self._reader
+        sock, reader = self.socket, self._reader
         if timeout != self._timeout:
             self._set_timeout(timeout)
             self._timeout = timeout
         if request:
-            self.socket.sendall(request)
-        replies = []
-        while data := self.socket.recv(_READ_SIZE):
+            sock.sendall(request)
+        replies, size = [], _FIRST_READ
+        while data := sock.recv(size):
             reader.feed(data)
             while (reply := reader.gets()) is not False:
                 replies.append(reply)
             if len(replies) >= count:
                 return replies
+            size = _LATER_READS
         raise ConnectionResetError("the server closed the connection")
 
     def close(self) -> None:

@@ -17,8 +17,8 @@ from . import reports
 from .declaration import Declaration
 from .delivery import ARRIVAL, Delivery, finished_record_ttl
 from .envelope import Envelope
-from .parking import OutlivedLease, settle
 from .policies import POLICIES
+from .settling import OutlivedLease, settle
 from .skips import SkipMarker, skip_marker, skipping
 
 #: The innermost call whose body is running.
@@ -64,6 +64,7 @@ class Call:
         self.id = self.delivery.id
         self.options = declaration.options_for(self.delivery.overrides)
         self.policy = POLICIES[self.options.on_locked]
+        self.period = None if self.options.ignore_period else self.options.once_per
         self.arguments = declaration.parameters.bind(args, kwargs)
         self.target = declaration.target(self.arguments)
         self.keeper = declaration.keeper
@@ -83,43 +84,18 @@ class Call:
     def message(self) -> str:
         return self.delivery.header["message"]
 
-    @property
-    def has_period(self) -> bool:
-        return self.options.once_per is not None and not self.options.ignore_period
-
     def new_lease(self) -> Lease:
-        task, delivery, options, job = self.task, self.delivery, self.options, self.target.job
-        header = delivery.header
-        about: dict[str, Any] = {
-            "task": task.name,
-            "id": self.id,
-            "worker": self.keeper.worker if delivery.inline else delivery.request.hostname,
-            "job": job,
-            "message": self.message,
-        }
-        if options.stripes:
-            about["key"] = self.key_digest()
-        if "sent" in header:
-            about["sent"] = header["sent"]
-        if header.get("shareable"):
-            about |= {"shareable": True, "app": self.declaration.app_identity}
-            if task.acks_late or getattr(task, "retry_on_worker_lost", False):
-                about["returns"] = True
-
-        flags = "p" if self.has_period else ""
-        if delivery.unmarked:
-            flags += "n"
-        if header.get("shareable") and delivery.is_protected:
-            flags += "w"  # It is a retry, and others may have shared an earlier attempt.
-        if self.policy.parks and not delivery.inline:
-            flags += "od" if self._needs_debounce() else "o"
-            if "sent" in header and not delivery.is_protected:
-                flags += "lr" if delivery.may_have_copies() else "l"
-        reference = CallRef(job, self.message, flags)
-        details = json.encode(about)
-        kind = OutlivedLease if options.on_lost == "continue" and "shareable" in about else Lease
-        self.lease = kind(self.target.name, self.keys, options, details, reference, task, self.id)
+        options, header = self.options, self.delivery.header
+        outlives = options.on_lost == "continue" and header.get("shareable")
+        reference = CallRef(self.target.job, header["message"], self._start_flags())
+        self.lease = (OutlivedLease if outlives else Lease)(
+            self.target.name, self.keys, options, self._about(), reference, self.task, self.id
+        )
         return self.lease
+
+    def was_claimed_elsewhere(self) -> bool:
+        header, target = self.delivery.header, self.target
+        return "lock" in header and (header["lock"], header["job"]) != (target.name, target.job)
 
     def key_digest(self) -> str:
         return digest(encode(self.target.key))
@@ -157,6 +133,40 @@ class Call:
         if self.awaited:
             self.settle("unwatch")
 
+    def _about(self) -> bytes:
+        """The holder's record, as docs/format.md lists it."""
+        task, delivery, header = self.task, self.delivery, self.delivery.header
+        about: dict[str, Any] = {
+            "task": task.name,
+            "id": self.id,
+            "worker": self.keeper.worker if delivery.inline else delivery.request.hostname,
+            "job": self.target.job,
+            "message": header["message"],
+        }
+        if self.options.stripes:
+            about["key"] = self.key_digest()
+        if "sent" in header:
+            about["sent"] = header["sent"]
+        if header.get("shareable"):
+            about["shareable"], about["app"] = True, self.declaration.app_identity
+            if task.acks_late or getattr(task, "retry_on_worker_lost", False):
+                about["returns"] = True
+        return json.encode(about)
+
+    def _start_flags(self) -> str:
+        """start.lua explains them."""
+        delivery, header = self.delivery, self.delivery.header
+        flags = "p" if self.period else ""
+        if delivery.unmarked:
+            flags += "n"
+        if header.get("shareable") and delivery.is_protected:
+            flags += "w"  # It is a retry, and others may have shared an earlier attempt.
+        if self.policy.parks_as and not delivery.inline:
+            flags += "od" if self._needs_debounce() else "o"
+            if "sent" in header and not delivery.is_protected:
+                flags += "lr" if delivery.may_have_copies() else "l"
+        return flags
+
     def _may_return(self, state: str | None) -> bool:
         """Whether the worker leaves the message unacknowledged, for the broker to send again."""
         if state == states.FAILURE and self.task.acks_late:
@@ -168,6 +178,6 @@ class Call:
         delivery = self.delivery
         return bool(
             self.options.debounce
-            and self.options.on_locked == "latest"
+            and self.policy.parks_as == "latest"
             and not (delivery.is_protected or delivery.header.get("ticket"))
         )

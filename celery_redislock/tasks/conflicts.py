@@ -15,9 +15,9 @@ from . import reports
 from .call import Call
 from .deferral import next_backoff, park_delivered, send_back, store_retry_state
 from .delivery import Deferred
+from .hand_off import hand_off
 from .headers import new_message
 from .outcomes import replay_outcome
-from .parking import hand_off, milliseconds
 from .policies import Conflict, decide, max_wait
 from .skips import was_skipped
 
@@ -208,7 +208,7 @@ class Conflicts:
                 call.target.job,
                 call.message,
                 "end-copy" if has_copies else "end",
-                milliseconds(call.options.lease),
+                call.options.lease_ms,
                 call.lease.owner,
             )
             hand_off(call.task.app, call.keeper, offers)

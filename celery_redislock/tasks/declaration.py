@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import Task
 
@@ -41,8 +41,9 @@ _OTHER_NAMES = {
 }
 
 
-class Target(NamedTuple):
-    """The lock that one call needs."""
+@dataclass(slots=True)
+class Target:
+    """The lock that one call needs. Duplicates have equal ones."""
 
     #: After striping.
     name: str
@@ -66,6 +67,7 @@ class Declaration:
         self.only_if = None if only_if is None else self.parameters.adapt(only_if, "only_if")
         self._declared = parse(name, options, TASK_PARSERS)
         self._stripes: int | None = self._declared.get("stripes")
+        self._job = job_of(name)
 
         declared = TaskOptions(**self._declared)
         check_combination(name, declared)
@@ -110,7 +112,7 @@ class Declaration:
             )
         return parse(f"{self.name}: lock=", overrides, CALL_PARSERS)
 
-    @property
+    @cached_property
     def keeper(self) -> Keeper:
         try:
             return Locks.for_app(self.app).keeper
@@ -118,7 +120,11 @@ class Declaration:
             raise LockConfigError(f"{self.name}: {problem}") from None
 
     def target(self, arguments: Arguments) -> Target:
-        key = self._key_of(arguments)
+        return self.target_for(self._key_of(arguments))
+
+    def target_for(self, key: str) -> Target:
+        if self._stripes is None:
+            return Target(key, key, self._job)
         return Target(striped(key, self._stripes), key, job_of(self.name, key))
 
     def target_of(self, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> Target:
@@ -126,7 +132,7 @@ class Declaration:
 
     def _checked(self, options: TaskOptions) -> TaskOptions:
         check_combination(self.name, options)
-        parks = POLICIES[options.on_locked].parks
+        parks = POLICIES[options.on_locked].parks_as is not None
         if parks and str(self.app.conf.task_protocol) == "1":
             raise LockConfigError(
                 f"{self.name}: on_locked={quoted(options.on_locked)} needs message headers, which "

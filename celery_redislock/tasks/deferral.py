@@ -13,7 +13,8 @@ from ..values.text import printable
 from . import reports
 from .call import Call
 from .envelope import DivertingProducer, Envelope
-from .parking import hand_off, park
+from .hand_off import hand_off
+from .parking import park
 
 LONGEST_BACKOFF = 60.0
 #: With the broker down too, a call keeps its slot, and asks again at least this often.
@@ -72,7 +73,7 @@ def park_delivered(call: Call) -> Parked:
         delivery.resend(producer=DivertingProducer(producer, capture, declare=False))
     [envelope] = captured
     # Its turn had come, and then its grant was lost or its worker died.
-    had_turn = call.options.on_locked == "queue" and bool(delivery.header.get("ticket"))
+    had_turn = call.policy.parks_as == "queue" and bool(delivery.header.get("ticket"))
     try:
         parked = park(call.task, call.target, envelope, front=had_turn)
     except LockUnavailable:

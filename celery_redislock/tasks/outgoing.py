@@ -9,7 +9,7 @@ from ..values.errors import LockUnavailable
 from . import reports
 from .declaration import Target
 from .headers import CALL_HEADER, LOCK_HEADER, CallHeader, new_message, new_task_id
-from .parking import settle
+from .settling import settle
 
 #: Celery's own `apply_async`.
 Send = Callable[..., Any]

@@ -34,8 +34,10 @@ class Policy:
     max_wait: float = HOUR
     #: A plain `delay()` shares the result of a duplicate that is queued or running.
     claims: bool = False
-    #: Calls go behind those that are parked.
-    parks: bool = False
+    #: Its first bid already stands in line.
+    blocks: bool = False
+    #: The kind of ticket that park.lua gives it. Its calls go behind those that are parked.
+    parks_as: Literal["queue", "latest", "join"] | None = None
     #: A plain `delay()` is parked as it is made, which fixes its place.
     parks_at_publish: bool = False
 
@@ -47,11 +49,11 @@ POLICIES: dict[OnLocked, Policy] = {
     ),
     "skip": Policy(lambda conflict: "retry" if conflict.stripe_mate else "skip", claims=True),
     "retry": Policy(lambda conflict: "retry"),
-    "wait": Policy(lambda conflict: "wait", max_wait=DEFAULT_WAIT),
+    "wait": Policy(lambda conflict: "wait", DEFAULT_WAIT, blocks=True),
     "raise": Policy(lambda conflict: "raise"),
-    "queue": Policy(lambda conflict: "park", math.inf, parks=True, parks_at_publish=True),
-    "latest": Policy(lambda conflict: "park", math.inf, parks=True, parks_at_publish=True),
-    "join": Policy(lambda conflict: "park", math.inf, parks=True, claims=True),
+    "queue": Policy(lambda conflict: "park", math.inf, parks_as="queue", parks_at_publish=True),
+    "latest": Policy(lambda conflict: "park", math.inf, parks_as="latest", parks_at_publish=True),
+    "join": Policy(lambda conflict: "park", math.inf, parks_as="join", claims=True),
 }
 
 

@@ -10,18 +10,19 @@ from typing import Any
 
 from celery.backends.rpc import RPCBackend
 
-from ..locks.holds import holds_of, open_hold
-from ..process import current_caller, logger
-from ..storage.calls import Calls, Duplicate
+from ..locks.callers import current_caller
+from ..process import logger
+from ..storage.calls import Calls
 from ..values.errors import LockConfigError, LockUnavailable
 from ..values.text import printable
 from . import reports
 from .call import running_calls
 from .declaration import Declaration, Target
 from .envelope import DivertingProducer, Envelope
+from .hand_off import hand_off
 from .headers import LOCK_HEADER
 from .outgoing import Outgoing, Send
-from .parking import hand_off, milliseconds, park
+from .parking import park
 from .policies import POLICIES
 from .shared_result import ShareableResult, SharedResult
 
@@ -45,7 +46,7 @@ class Publisher:
         self._declaration: Declaration = task._declaration
         options = self._declaration.options
         self._can_share = options.dedupe and not isinstance(task.backend, RPCBackend)
-        self._claim_ttl = milliseconds(options.lease)
+        self._claim_ttl = options.lease_ms
         self._ask_again_at = 0.0
 
     def is_eager(self) -> bool:
@@ -59,12 +60,13 @@ class Publisher:
             self._not_asked(error, monotonic())
             return call.send()
         lock_options = self._declaration.options_for(call.overrides)
-        policy, latest = POLICIES[lock_options.on_locked], lock_options.on_locked == "latest"
+        policy = POLICIES[lock_options.on_locked]
+        latest = policy.parks_as == "latest"
 
-        holds = holds_of(current_caller())
-        needs_key = holds or latest or (plain and (policy.claims or policy.parks))
+        caller = current_caller()
+        needs_key = caller.holds or latest or (plain and (policy.claims or policy.parks_as))
         target = self._target(call) if needs_key else None
-        by_holder = bool(holds and target and open_hold(holds, keeper, target.name))
+        by_holder = bool(caller.holds and target and caller.open_hold(keeper, target.name))
         continues = not plain and _mark_continuation(call, target)
         if by_holder:
             header["protected"] = True
@@ -76,7 +78,7 @@ class Publisher:
             return call.send()
         call.target, call.keys = target, keeper.store.keys(target.name)
         shares = plain and not by_holder and self._shares(options, latest)
-        if policy.parks and by_holder and continues:
+        if policy.parks_as and by_holder and continues:
             return self._park(call, front=True)
         if policy.parks_at_publish and plain and (shares or by_holder or not latest):
             header["shareable"] = shares and latest
@@ -105,18 +107,16 @@ class Publisher:
         return self._can_share and not (latest and options.get("expires", task.expires))
 
     def _claim(self, call: Outgoing, calls: Calls) -> Any:
-        job, header, started = call.target.job, call.header, monotonic()
+        job, started = call.target.job, monotonic()
         try:
-            duplicate = calls.claim(
-                call.keys, job, header["message"], header["id"], self._claim_ttl, _TIMEOUT
-            )
+            duplicate = calls.claim(call.keys, job, call.header["id"], self._claim_ttl, _TIMEOUT)
         except LockUnavailable as error:
             self._not_asked(error, started)
             duplicate = None
         if duplicate is None:
             return self._shareable(_send_claimed(call))
-        if duplicate.message is not None:
-            _send_again(call, duplicate)
+        if duplicate.may_be_lost:
+            _send_again(call, duplicate.task_id)
         result = self._shared_result(call, duplicate.task_id)
         result.watch(partial(self._revive, call, calls), self._claim_ttl / 3000)
         return result
@@ -124,9 +124,10 @@ class Publisher:
     def _revive(self, call: Outgoing, calls: Calls, task_id: str) -> bool:
         if self._target(call) != call.target:  # The caller has changed its arguments since.
             return False
-        queued = calls.claim(call.keys, call.target.job, "", task_id, self._claim_ttl, _TIMEOUT)
-        if queued is not None and queued.message is not None:
-            _send_again(call, queued, producer=None, connection=None, add_to_parent=False)
+        job = call.target.job
+        queued = calls.claim(call.keys, job, task_id, self._claim_ttl, _TIMEOUT, only_ask=True)
+        if queued is not None and queued.may_be_lost:
+            _send_again(call, task_id, producer=None, connection=None, add_to_parent=False)
         return queued is not None
 
     def _park(self, call: Outgoing, front: bool = False) -> Any:
@@ -203,7 +204,7 @@ def _mark_continuation(call: Outgoing, target: Target | None) -> bool:
     if earlier is None:
         return False
     call.header["protected"] = True
-    if target is not None and target.job == earlier.target.job:
+    if target == earlier.target:
         earlier.continued = True
         call.header["shareable"] = earlier.delivery.header.get("shareable", False)
         if overrides := earlier.delivery.overrides:  # retry(headers=...) replaces them all.
@@ -221,11 +222,10 @@ def _send_claimed(call: Outgoing, **extra: Any) -> Any:
         raise
 
 
-def _send_again(call: Outgoing, lost: Duplicate, **extra: Any) -> None:
+def _send_again(call: Outgoing, task_id: str, **extra: Any) -> None:
     """Publishes the call as the queued duplicate. If both arrive, the worker drops the later."""
-    assert lost.message is not None
-    call.header = {"id": lost.task_id, "message": lost.message}
+    call.header = {"id": task_id, "message": task_id}
     why = "has had it queued for a lease without a start"
-    reports.log(call.task, lost.task_id, "is published again", call.target.name, why)
+    reports.log(call.task, task_id, "is published again", call.target.name, why)
     # Without a backend, the discarded result cannot unsubscribe those who wait for its id.
     _send_claimed(call, **extra).backend = None

@@ -7,11 +7,12 @@ from ..locks.lock import describe_holders
 from ..process import logger
 from ..signals import lock_contended, task_skipped
 from ..storage.records import Holder, first_task_id
-from ..values.text import printable, quoted
+from ..values.text import call_label, printable, quoted
 
 
 def call_name(task: Any, task_id: str | None) -> str:
-    return printable(f"{task.name}[{task_id}]" if task_id else task.name)
+    """A call that is dropped at publish has no id either, so none is not always a direct call."""
+    return call_label(task.name, task_id) if task_id else printable(task.name)
 
 
 def log(task: Any, task_id: str | None, what: str, name: str, why: str) -> None:

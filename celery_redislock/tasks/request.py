@@ -10,7 +10,7 @@ from ..locks.locks import Locks
 from ..process import logger
 from .delivery import ARRIVAL, Deferred, Delivery
 from .headers import LOCK_HEADER, call_header
-from .parking import settle
+from .settling import settle
 
 
 def withdraw(app: Any, headers: Mapping[str, Any] | None, task_id: str) -> None:
@@ -57,6 +57,7 @@ class SingletonRequest(Request):  # type: ignore[misc]
         if "lock" in header:
             name, job = header["lock"], header["job"]
         else:
-            name, _, job = declaration.target_of(self.args, self.kwargs)
+            target = declaration.target_of(self.args, self.kwargs)
+            name, job = target.name, target.job
         keeper = declaration.keeper
         settle(self.app, keeper, keeper.store.keys(name), job, header["message"], "disown")

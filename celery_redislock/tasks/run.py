@@ -2,28 +2,24 @@
 
 import os
 from collections.abc import Callable
-from datetime import datetime
-from time import monotonic
 from typing import Any
 
 from celery import states
 from celery.exceptions import Ignore, TaskPredicate
 
-from ..locks.holds import Holds, holds_of, open_hold
+from ..locks.callers import Caller, current_caller
 from ..locks.lock import notice_expiry, reenter
-from ..process import current_caller
 from ..storage.records import Answer, Closing
 from ..timing.interrupts import Interruptible
 from ..timing.lease import Lease
 from ..values.errors import LockUnavailable
-from ..values.periods import LastRun, restated
 from .call import Call, delivered_call, running_call
 from .conflicts import Conflicts, Step
+from .hand_off import hand_off
 from .outcomes import encode_outcome
-from .parking import hand_off, milliseconds
+from .period import PeriodAtGrant
 from .skips import was_skipped
 
-_DAY = 86400.0
 #: A parked call with no known copy still leaves a record, for as long as a publisher whose reply
 #: was lost may need to tell Redis that it has sent one.
 _TICKET_RECORD_TTL = 30_000
@@ -37,8 +33,8 @@ def run_locked(
     if not call.delivery.inline:
         delivered_call.set(call)
     caller = current_caller()
-    holds, slot = holds_of(caller), (call.keeper, call.target.name)
-    if holds and (held := open_hold(holds, *slot)) is not None:
+    holds, slot = caller.holds, (call.keeper, call.target.name)
+    if holds and (held := caller.open_hold(*slot)) is not None:
         return _run_again_inside(call, held)
     try:
         try:
@@ -56,15 +52,15 @@ def run_locked(
         raise
 
 
-def _admit(call: Call, caller: Any) -> Answer | Step | None:
+def _admit(call: Call, caller: Caller) -> Answer | Step | None:
     """Returns the grant, or what the call does without one. A deferral is raised."""
     conflicts: Conflicts | None = None
-    if call.options.on_locked == "wait":
+    if call.policy.blocks:
         conflicts = Conflicts(call, block=True)
     while True:
         try:
             wait, on_wait = (conflicts.wait, conflicts.on_wait) if conflicts else (0.0, None)
-            answer = call.keeper.acquire(call.new_lease(), caller, wait, on_wait)
+            answer = call.keeper.acquire(call.new_lease(), caller.runner, wait, on_wait)
             if answer is None or answer.status == "granted":
                 call.accounted = True
                 return answer
@@ -79,7 +75,7 @@ def _admit(call: Call, caller: Any) -> Answer | Step | None:
             return step
 
 
-def _let_go(call: Call, holds: Holds, slot: Any) -> None:
+def _let_go(call: Call, holds: dict[Any, Lease], slot: Any) -> None:
     running_call.set(call.outer)
     if (lease := call.lease) is not None:
         if not lease.ended:
@@ -90,7 +86,7 @@ def _let_go(call: Call, holds: Holds, slot: Any) -> None:
 def _run_again_inside(call: Call, held: Lease) -> Any:
     """The caller already holds the lock. It is not released, but the period still counts."""
     store, answer = call.keeper.store, None
-    if call.has_period:
+    if call.period:
         snapshot = store.inspect(call.keys, call.target.job)
         answer = Answer("granted", now=snapshot.now, last_run=snapshot.last_run)
     recorder = call.new_lease()
@@ -111,7 +107,7 @@ class _Run:
     def __init__(self, call: Call, grant: Answer | None) -> None:
         self._call = call
         self._grant = grant
-        self._granted_at = monotonic()
+        self._period = PeriodAtGrant(call, call.period, grant) if grant and call.period else None
         self._succeeded = False
 
     def unlocked(self) -> Any:
@@ -153,15 +149,7 @@ class _Run:
         return value
 
     def with_period(self, closing: Closing) -> Closing:
-        call, grant = self._call, self._grant
-        period = call.options.once_per
-        if not (self._succeeded and call.has_period and period and grant):
-            return closing
-        ended = grant.now + monotonic() - self._granted_at
-        record = period.after(grant.now, ended, self._last_run(), call.task.app.timezone)
-        # Kept well past the due time, for operators and for a once_per that is made longer.
-        ttl = max(_DAY, 3 * (record.due - record.started))
-        return closing._replace(period=record.dumps(), period_ttl=milliseconds(ttl))
+        return self._period.closed(closing) if self._period and self._succeeded else closing
 
     def _body(self) -> Any:
         """The caller restores `running_call`: an interrupt in here could hide an exception."""
@@ -170,8 +158,8 @@ class _Run:
         if grant is not None:
             if grant.body is not None:
                 call.take_newest_arguments(grant.body)
-            if (last := self._last_run()) is not None and grant.now < last.opens:
-                return self._skip_period(last)
+            if self._period and (why := self._period.why_not_due()):
+                return call.skip("period", None, why)
             if grant.copied and not call.task.acks_late:
                 # The copy is our own doing, and must not turn an early ack into a late one.
                 call.settle("done")
@@ -183,21 +171,6 @@ class _Run:
         value = call.body(*call.args, **call.kwargs)
         self._succeeded = not was_skipped(value) if type(value) is dict else True
         return value
-
-    def _last_run(self) -> LastRun | None:
-        call, last = self._call, self._grant.last_run if self._grant else None
-        if last is None or call.options.once_per is None:
-            return None
-        return restated(call.options.once_per, last, call.task.app.timezone)
-
-    def _skip_period(self, last: LastRun) -> Any:
-        ran, due = (
-            datetime.fromtimestamp(time, self._call.task.app.timezone).isoformat(" ", "seconds")
-            for time in (last.started, last.due)
-        )
-        return self._call.skip(
-            "period", None, f"had its run at {ran}, and the next is due at {due}"
-        )
 
     def _store_started(self) -> None:
         request = self._call.delivery.request
@@ -213,11 +186,10 @@ class _Run:
         closing = _WITH_OUTCOME if is_final and not lease.lost else Closing()
         if (self._grant is not None and self._grant.copied) or call.delivery.may_have_copies():
             call.ending = True
-            ttl = milliseconds(call.options.lease)
-            closing = closing._replace(message_state="ending", message_ttl=ttl)
+            closing = closing._replace(message_state="ending", message_ttl=call.options.lease_ms)
         elif call.delivery.header.get("ticket"):
             closing = closing._replace(message_state="done", message_ttl=_TICKET_RECORD_TTL)
-        if self._grant is not None and (not lease.lost or call.options.on_lost == "continue"):
+        if self._period and (not lease.lost or call.options.on_lost == "continue"):
             closing = self.with_period(closing)
         released = call.keeper.release(lease, closing)
         if released.wants_outcome:

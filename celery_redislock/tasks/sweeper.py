@@ -16,7 +16,7 @@ from ..timing.keeper import Keeper
 from ..values.errors import LockUnavailable
 from ..values.text import printable, quoted
 from .apps import is_ours
-from .parking import hand_off
+from .hand_off import hand_off
 
 _PAUSE = 0.25
 #: Asking every slot of a cluster takes longer, so it is done less often.

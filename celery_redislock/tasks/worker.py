@@ -10,9 +10,9 @@ from typing import Any
 from celery import concurrency, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
 
-from ..locks.holds import release_scoped
+from ..locks.callers import current_caller
 from ..locks.locks import Locks
-from ..process import current_caller, logger
+from ..process import logger
 from ..timing.backup import Backup, Notes
 from ..timing.keeper import Keeper
 from ..values.errors import LockConfigError
@@ -68,10 +68,13 @@ class _Worker:
             withdraw(self._app, message.headers, id)
 
 
-def _on_worker_init(sender: Any, **_: Any) -> None:
+def _on_worker_init(sender: Any, **details: Any) -> None:
     _follow_tasks()
     with suppress(LockConfigError):  # Each task says so itself, with its name.
         sender.redislock = _Worker(sender, Locks.for_app(sender.app).keeper)
+        for task in sender.app.tasks.values():
+            if isinstance(task, SingletonTask):  # Now, or each child that is forked would do it.
+                _ = task._declaration.options, task._declaration.app_identity
 
 
 def _follow_tasks(**_: Any) -> None:
@@ -88,16 +91,15 @@ def _after_task(task: Any, task_id: str, state: str | None, **_: Any) -> None:
     request = task.request
     if request.is_eager:
         return
-    release_scoped(current_caller(), since=_task_started.get())
+    current_caller().release_scoped(since=_task_started.get())
     if not isinstance(task, SingletonTask):
         return
     call = delivered_call.get()
     delivered_call.set(None)
     if call is not None:
         call.after_result(state)
-    claimed = call.delivery.header.get("job") if call else None
     # It failed before it reached Redis, or its publisher saw another key.
-    if call is None or not call.accounted or claimed not in (None, call.target.job):
+    if call is None or not call.accounted or call.was_claimed_elsewhere():
         withdraw(task.app, request.headers, task_id)
 
 

@@ -17,7 +17,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import IO, Any
 
-from ..process import reset_now_and_after_fork
+from ..forks import reset_now_and_after_fork
 from ..storage.store import RENEWED, Store
 from ..values.errors import LockUnavailable
 from ..values.options import LockOptions

@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..process import logger, reset_now_and_after_fork, start_thread
+from ..forks import reset_now_and_after_fork
+from ..process import logger, start_thread
 
 
 class Courier:

@@ -16,13 +16,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ..process import (
-    call_in_hub,
-    current_greenlet,
-    green_library,
-    native,
-    reset_now_and_after_fork,
-)
+from ..forks import reset_now_and_after_fork
+from ..process import call_in_hub, current_greenlet, green_library, native
 from .courier import Courier
 from .lease import Lease
 

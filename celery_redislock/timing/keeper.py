@@ -1,14 +1,14 @@
 """The life of a lease: wait for it, hold it, give it back."""
 
-import weakref
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from ..process import logger, process_name, reset_now_and_after_fork
+from ..forks import reset_now_and_after_fork
+from ..process import logger, process_name
 from ..signals import lock_acquired, lock_released
 from ..storage.records import Answer, Closing, Released
-from ..storage.store import LONGEST_PATIENCE, Store
+from ..storage.store import Store
 from ..values.errors import LockConfigError, LockUnavailable
 from ..values.text import compact_json, quoted
 from .backup import Notes
@@ -39,7 +39,7 @@ class Keeper:
     def acquire(
         self,
         lease: Lease,
-        caller: Any,
+        runner: Callable[[], Any],
         wait: float,
         on_wait: Callable[[Lease, Answer], None] | None = None,
     ) -> Answer | None:
@@ -47,7 +47,7 @@ class Keeper:
 
         A granted lease is being renewed when this returns. Any other has left no trace.
         """
-        lease.caller = weakref.ref(caller)
+        lease.runner = runner
         started = monotonic()
         try:
             unheard = self._wakeups.unheard
@@ -63,7 +63,7 @@ class Keeper:
             if answer is not None and answer.status != "granted":
                 self._withdraw(lease, in_line=wait > 0)
                 if answer.status == "limit":
-                    raise _other_limit(lease, answer.number)
+                    raise other_limit(lease.name, answer.number, lease.options.limit)
                 return answer
             self.watchdog.watch(lease)
             if lock_acquired.receivers:
@@ -92,9 +92,9 @@ class Keeper:
                 logger.warning("The lock %s is not released yet. %s", quoted(lease.name), error)
                 released = _ASSUMED_HELD
                 self._release_later(lease, closing)
-            self._stop_renewing(lease)
+            self.watchdog.forget(lease)
         except BaseException:
-            self._stop_renewing(lease)
+            self.watchdog.forget(lease)
             self._release_later(lease, closing)
             raise
         if released.wants_outcome:
@@ -134,11 +134,9 @@ class Keeper:
         )
 
     def _wait(self, lease: Lease, answer: Answer, bell: Any, give_up: float) -> Answer | None:
-        # Asking again also tells Redis that this waiter is alive.
-        heartbeat = min(lease.ttl, LONGEST_PATIENCE) / 3000
         pause = answer.number / 1000
         while (left := give_up - monotonic()) > 0:
-            self._wakeups.wait(bell, min(pause, heartbeat, left))
+            self._wakeups.wait(bell, min(pause, left))
             try:
                 latest = self._bid(lease, monotonic())
             except LockUnavailable:
@@ -153,17 +151,12 @@ class Keeper:
 
     def _withdraw(self, lease: Lease, in_line: bool) -> None:
         was_open, lease.ended = not lease.ended, True
-        self._stop_renewing(lease)
+        self.watchdog.forget(lease)
         if was_open and in_line:
             try:
                 self.store.release(lease)
             except LockUnavailable:
                 self._release_later(lease, None)
-
-    def _stop_renewing(self, lease: Lease) -> None:
-        self.watchdog.forget(lease)
-        if lease.backup is not None:
-            lease.backup.erase(lease)
 
     def _release_later(self, lease: Lease, closing: Closing | None) -> None:
         if closing is not None and closing.outcome == b"?":
@@ -174,8 +167,8 @@ class Keeper:
         )
 
 
-def _other_limit(lease: Lease, limit: int) -> LockConfigError:
+def other_limit(name: str, held_with: int, asked_with: int) -> LockConfigError:
     return LockConfigError(
-        f"The lock {quoted(lease.name)} is held with limit={limit}, and was asked for with "
-        f"limit={lease.limit}. Use one limit for a name."
+        f"The lock {quoted(name)} is held with limit={held_with}, and was asked for with "
+        f"limit={asked_with}. Use one limit for a name."
     )

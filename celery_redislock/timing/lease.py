@@ -6,13 +6,14 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
-from ..process import logger, reset_now_and_after_fork
+from ..forks import reset_now_and_after_fork
+from ..process import logger
 from ..signals import lock_lost
 from ..storage.link import Keys
 from ..storage.records import Bid, CallRef
 from ..values.errors import LockLost
-from ..values.options import LockOptions
-from ..values.text import printable, quoted
+from ..values.options import LockOptions, milliseconds
+from ..values.text import call_label, quoted
 
 #: Renewal is due a little before a third of the lease has passed.
 RENEW_AFTER = 0.3
@@ -58,10 +59,8 @@ class Lease(Bid):
 
     __slots__ = (
         "backup",
-        "caller",
         "deadline",
         "depth",
-        "ended",
         "granted_at",
         "hold_until",
         "lost",
@@ -69,10 +68,10 @@ class Lease(Bid):
         "on_lost",
         "options",
         "renew_at",
+        "runner",
         "scoped",
         "task",
         "task_id",
-        "token",
         "unreported",
     )
 
@@ -81,9 +80,8 @@ class Lease(Bid):
     deadline: float
     renew_at: float
     hold_until: float
-    token: int
     #: A weak reference to the thread, greenlet or asyncio task that holds it.
-    caller: Callable[[], Any]
+    runner: Callable[[], Any]
     unreported: list[str]
 
     def __init__(
@@ -104,14 +102,14 @@ class Lease(Bid):
         self.task = task
         self.task_id = task_id
         self.owner = _owners.take()
-        self.limit = options.limit
+        self.ttl, self.limit = options.terms
         self.channel = b""
+        self.token = self.arrival = 0
         #: How often its caller has entered it.
         self.depth = 1
         #: Taken by a `with` block or a task, so it cannot rightly outlive the running task.
         self.scoped = True
         self.lost: str | None = None
-        #: A lease is open from its first bid.
         self.ended = True
         #: Called from any thread, again and again, once the lease is lost. It must not block.
         self.on_lost: Callable[[], None] | None = None
@@ -127,14 +125,13 @@ class Lease(Bid):
         self.ended = False
 
     def ask_for(self, now: float) -> float:
-        """Sets the `ttl` of a request sent now, and returns the deadline that it would earn."""
+        """The deadline that a request sent now would earn. Near `max_hold` it cuts the `ttl`."""
         lease, max_hold = self.options.lease, self.options.max_hold
         deadline = now + lease * _TRUSTED
         if max_hold is not None and deadline > self.hold_until:
             last = self.hold_until - now + MARGIN * min(lease, max_hold)
-            self.ttl = max(1, math.ceil(last * 1000))
+            self.ttl = b"%d" % max(1, milliseconds(last))
             return self.hold_until
-        self.ttl = math.ceil(lease * 1000)
         return deadline
 
     def overdue(self, now: float) -> str | None:
@@ -158,8 +155,7 @@ class Lease(Bid):
             self.lost = reason
 
     def loss(self) -> LockLost:
-        holder = f"{self.task.name}[{self.task_id or 'direct call'}]" if self.task else None
-        who = printable(holder or f"Process {os.getpid()}")
+        who = call_label(self.task.name, self.task_id) if self.task else f"Process {os.getpid()}"
         return LockLost(f"{who} lost the lock {quoted(self.name)}: {self.lost}.")
 
     def report_loss(self) -> None:

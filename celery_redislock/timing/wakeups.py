@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
 
-from ..process import reset_now_and_after_fork
+from ..forks import reset_now_and_after_fork
 from ..storage.store import Store
 from ..storage.subscription import subscribe
 from .ticker import IDLE_EXIT

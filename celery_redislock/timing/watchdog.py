@@ -9,7 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
-from ..process import has_ended, reset_now_and_after_fork
+from ..forks import reset_now_and_after_fork
+from ..process import has_ended
 from ..signals import lock_renewed
 from ..storage.server import DEFAULT_TIMEOUT
 from ..storage.store import GONE, RENEWED, Store
@@ -73,6 +74,8 @@ class Watchdog:
 
     def forget(self, lease: Lease) -> None:
         self._leases.pop(lease, None)
+        if lease.backup is not None:
+            lease.backup.erase(lease)
 
     def abandon(self, lease: Lease) -> None:
         """Ends a lease without a release. It expires, or is freed when this child is dead."""
@@ -80,7 +83,7 @@ class Watchdog:
             if lease.backup is not None:
                 lease.backup.dismiss(lease)
             lease.ended = True
-            self.forget(lease)
+            self._leases.pop(lease, None)
 
     def lose(self, lease: Lease, reason: str) -> None:
         if not lease.ended and lease.lost is None:
@@ -113,8 +116,8 @@ class Watchdog:
                 soonest = min(soonest, now + _INSIST_EVERY)
             elif now >= lease.deadline and (reason := lease.overdue(now)):
                 self.lose(lease, reason)
-                if has_ended(lease.caller()):
-                    self._drop(lease)
+                if has_ended(lease.runner()):
+                    self.forget(lease)
             elif lease.deadline < soonest:
                 soonest = lease.deadline
         return soonest
@@ -129,10 +132,10 @@ class Watchdog:
             if lease.lost or lease.renew_at > now + lease.options.lease * _BATCH_WINDOW:
                 continue
             if lease.ended:  # An exception may have cut its release short.
-                self._drop(lease)
-            elif has_ended(lease.caller()):
+                self.forget(lease)
+            elif has_ended(lease.runner()):
                 self.lose(lease, "its thread or asyncio task ended without releasing it")
-                self._drop(lease)
+                self.forget(lease)
                 self._chores.append((partial(_release, lease), lease.deadline))
             else:
                 due.append(lease)
@@ -142,11 +145,6 @@ class Watchdog:
         soonest = min(renewals, default=math.inf)
         self._do_chores(store, soonest)
         return min(soonest, monotonic() + 0.1) if self._chores else soonest
-
-    def _drop(self, lease: Lease) -> None:
-        self.forget(lease)
-        if lease.backup is not None:
-            lease.backup.erase(lease)
 
     def _renew(self, store: Store, leases: list[Lease]) -> None:
         for lease, result in zip(leases, renew(store, leases), strict=True):

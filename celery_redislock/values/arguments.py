@@ -37,7 +37,7 @@ class Parameters:
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Every parameter's value, defaults included. A call that does not fit is a TypeError."""
         if self._simple:  # Signature.bind costs more than the rest of a key.
-            given = dict(zip(self.names, args, strict=False), **kwargs)
+            given = dict(zip(self.names, args), **kwargs)  # noqa: B905
             arguments = self.defaults | given
             if len(given) == len(args) + len(kwargs) and arguments.keys() == self._name_set:
                 return arguments

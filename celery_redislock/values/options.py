@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any, Literal, get_args
@@ -26,6 +26,10 @@ _SHORTEST_LEASE = 0.1
 _LONGEST = 10 * 365 * 86400.0
 
 
+def milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
 @dataclass(frozen=True, slots=True)
 class LockOptions:
     lease: float = 30.0
@@ -34,6 +38,15 @@ class LockOptions:
     max_wait: float | None = None
     limit: int = 1
     stripes: int | None = None
+    #: The lease in milliseconds, and the limit. As bytes they cost a bid less than as numbers.
+    terms: tuple[bytes, bytes] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "terms", (b"%d" % self.lease_ms, b"%d" % self.limit))
+
+    @property
+    def lease_ms(self) -> int:
+        return milliseconds(self.lease)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import json
 import math
 from calendar import monthrange
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import date, datetime, timedelta, tzinfo
 from typing import Any, Protocol
 
-from .text import compact_json
+from msgspec import json
 
 #: The share of a period that the calls behind a run are given to be skipped in.
 _BACKLOG = 0.01
@@ -29,12 +28,11 @@ class LastRun:
     period: str
 
     def dumps(self) -> bytes:
-        return compact_json(asdict(self)).encode()
+        return json.encode(self)
 
     @classmethod
     def loads(cls, record: bytes) -> "LastRun":
-        fields = json.loads(record)
-        return cls(*(fields[name] for name in cls.__slots__))
+        return json.decode(record, type=cls)
 
 
 class Period(Protocol):

@@ -87,8 +87,7 @@ def stable_bytes(value: Any) -> bytes:
 
 def digest(*parts: bytes) -> str:
     """128 bits of SHA-256 over the parts, each behind its length."""
-    state = sha256()
+    pieces: list[bytes] = []
     for part in parts:
-        state.update(b"%d:" % len(part))
-        state.update(part)  # Not joined first: a part may be megabytes long.
-    return state.hexdigest()[:32]
+        pieces += b"%d:" % len(part), part
+    return sha256(b"".join(pieces)).hexdigest()[:32]

@@ -27,6 +27,11 @@ def quoted(text: object) -> str:
     return f'"{printable(text)}"'
 
 
+def call_label(task: str, task_id: str | None) -> str:
+    """As in Celery's own log lines."""
+    return printable(f"{task}[{task_id or 'direct call'}]")
+
+
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(word.lower(), list(known), 1, cutoff)), None)
 

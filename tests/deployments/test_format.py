@@ -23,7 +23,7 @@ PERIOD = (
     '{"started":1700000000.0,"ended":1700000001.5,'
     '"due":4102444800.0,"opens":4102443900.0,"period":"every 3600.0"}'
 )
-QUEUE_JOB, HOURLY_JOB = "8c8cee7b3fa5bd45499c274b67d4a097", "03cdddc9f885cf9e47368a27c7b0c192"
+QUEUE_JOB, HOURLY_JOB = "9c6bb3a61e580814f0c995c6a0d04c40", "ec9bc8191a022f0a9b681b6ea949e2f1"
 TICKET = (
     '{"v":1,"app":"tests","id":"id-2","message":"m-2","task":"queue","kind":"queue","limit":1,'
     f'"lease":10000,"since":1700000000000,"sent":1700000000000,"job":"{QUEUE_JOB}"}}'
@@ -81,7 +81,8 @@ def test_the_format_lists_every_key_that_a_script_names():
 
 
 def test_jobs():
-    assert job_of("queue", "q") == digest("queue", "q") == QUEUE_JOB
+    assert job_of("queue") == digest("queue", "") == QUEUE_JOB
+    assert job_of("queue", "q") == digest("queue", "q") == "8c8cee7b3fa5bd45499c274b67d4a097"
 
 
 def test_a_stored_mutex_and_token_floor(locks, redis_client):
@@ -111,7 +112,7 @@ def script(name):
 
 def test_another_language_can_run_the_scripts_as_documented(locks, redis_client):
     keys = "redislock:{a}", "redislock:"
-    token = redis_client.eval(script("acquire"), 2, *keys, OWNER, 60_000, 1, "{}", "", 15_000, "")
+    token = redis_client.eval(script("acquire"), 2, *keys, OWNER, 60_000, 1, "{}", "")
     waiter = in_thread(take_turn, locks, "a")
     wait_for_waiters(locks, "a", 1)
     assert redis_client.eval(script("renew"), 1, keys[0], OWNER, 60_000, 1) == 1
@@ -137,6 +138,6 @@ def test_a_worker_opens_a_stored_parked_call_period_claim_and_header(start_celer
     run_now = {"redislock": {"ignore_period": True}}
     assert setup.app.send_task("hourly", ["h", 7], headers=run_now).get(30) == 7
 
-    claim = {"id": "id-3", "message": "m-3", "since": 1700000000000, "published": YEAR_2100 * 1000}
-    client.hset(f"redislock:{{c}}:queued:{digest('auto', 'c')}", mapping=claim)
+    claim = {"id": "id-3", "since": 1700000000000, "published": YEAR_2100 * 1000}
+    client.hset(f"redislock:{{c}}:queued:{digest('auto', '')}", mapping=claim)
     assert tasks.auto.delay("c").id == "id-3"

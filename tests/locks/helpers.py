@@ -1,11 +1,15 @@
 """Waiters and holders for the lock tests."""
 
+import hashlib
+import re
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic
 
 from celery_redislock import LockUnavailable
+from celery_redislock.storage.quorum import UNDO
+from celery_redislock.storage.store import ACQUIRE
 from celery_redislock.timing.lease import Lease
 from celery_redislock.values.options import LockOptions
 from testbed import wait_until
@@ -22,6 +26,15 @@ def hear_every_server(monkeypatch):
 
 def hear_every_replica(monkeypatch):
     monkeypatch.setattr("celery_redislock.storage.replicated._LONGEST_WAIT_MS", 30_000)
+
+
+def keep_places_for(seconds, setattr=setattr):
+    """A waiter's place in line lasts that long, and it asks again only every third of that."""
+    for script in (ACQUIRE, UNDO):
+        source, count = re.subn(rb"(LONGEST_PATIENCE =) \d+", rb"\1 %d000" % seconds, script.source)
+        assert count == 1
+        setattr(script, "source", source)
+        setattr(script, "sha", hashlib.sha1(source).hexdigest().encode())
 
 
 def once_granted(bid):

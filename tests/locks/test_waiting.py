@@ -14,6 +14,7 @@ from tests.locks.helpers import (
     bid_and_die,
     in_thread,
     is_free,
+    keep_places_for,
     snapshot,
     take_turn,
     wait_for_waiters,
@@ -25,8 +26,7 @@ LONG_LEASE = 600
 @pytest.fixture
 def no_heartbeat(monkeypatch):
     """With long leases, a waiter that nothing wakes does not ask again before the test is over."""
-    for module in ("storage.store", "timing.keeper"):
-        monkeypatch.setattr(f"celery_redislock.{module}.LONGEST_PATIENCE", LONG_LEASE * 1000)
+    keep_places_for(LONG_LEASE, monkeypatch.setattr)
 
 
 def test_waiters_enter_in_the_order_of_arrival(locks, new_locks):
@@ -73,6 +73,15 @@ def test_a_dead_waiter_delays_the_rest_only_for_its_lease(locks, rival):
     assert waiter.result(30)
 
 
+@pytest.mark.parametrize(("lease", "kept"), [(8, 8), (LONG_LEASE, 15)])
+def test_a_place_is_kept_for_a_lease_and_at_most_15_seconds(deployment, locks, rival, lease, kept):
+    patience = locks.keeper.store.keys("a")[0] + b":patience"
+    with locks.lock("a"):
+        answer = bid_and_die(rival, "a", lease=lease, wait=True)
+        left = max(client.pttl(patience) for client in deployment.clients)
+    assert answer.number <= kept * 1000 / 3 < left <= kept * 1000
+
+
 def test_nobody_passes_a_waiter_that_is_slow_to_wake(locks, rival):
     with locks.lock("a"):
         bid_and_die(rival, "a", lease=15, wait=True)
@@ -117,12 +126,12 @@ if kind == "eventlet":
     eventlet.monkey_patch()
 import threading, time
 from celery_redislock import Locks
-from celery_redislock.storage import cluster, fanout, server, store
-from celery_redislock.timing import keeper
+from celery_redislock.storage import cluster, fanout, server
+from tests.locks.helpers import keep_places_for
 
 # On a busy machine, the crowd's own requests take longer than a bid or a place in line is given.
 cluster.DEFAULT_TIMEOUT = fanout.DEFAULT_TIMEOUT = server.DEFAULT_TIMEOUT = fanout._PATIENCE = 60
-keeper.LONGEST_PATIENCE = store.LONGEST_PATIENCE = 60_000
+keep_places_for(60)
 
 locks, turns = Locks(url, prefix=prefix), []
 

@@ -94,9 +94,9 @@ class World:
         number = len(self.made)
         message = given = f"m{number}"
         if self.kind == "claim":
-            duplicate = self.calls.claim(self.keys, "job", message, message, LEASE, 5)
+            duplicate = self.calls.claim(self.keys, "job", message, LEASE, 5)
             given = duplicate.task_id if duplicate else message
-            if duplicate is None or duplicate.message:
+            if duplicate is None or duplicate.may_be_lost:
                 self.broker.append((given, number))
         else:
             ticket = {"message": message, "id": message, "job": "job", "kind": self.kind}
@@ -166,7 +166,7 @@ class World:
 
     def finish(self):
         if run := self.pick(self.running):
-            closing = Closing("ending", LEASE, outcome=b"?")
+            closing = Closing(b"?", "ending", LEASE)
             released = self.store.release(run.bid, closing)
             if released.wants_outcome:
                 released = self.store.release(run.bid, closing._replace(outcome=run.message))
@@ -229,8 +229,8 @@ class World:
 
     def revive(self):
         for given in sorted(set(self.made) - self.ends):
-            queued = self.calls.claim(self.keys, "job", "", given, LEASE, 5)
-            if queued and queued.message:
+            queued = self.calls.claim(self.keys, "job", given, LEASE, 5, only_ask=True)
+            if queued and queued.may_be_lost:
                 self.broker.append((given, 0))
 
 

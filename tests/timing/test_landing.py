@@ -18,8 +18,7 @@ from celery import Celery
 
 import celery_redislock
 from celery_redislock import LockError, LockHeld, Locks, SingletonTask, current_lock
-from celery_redislock.locks.holds import release_scoped
-from celery_redislock.process import current_caller
+from celery_redislock.locks.callers import current_caller
 from celery_redislock.timing.backup import Backup, Notes
 from celery_redislock.timing.ticker import Ticker
 from testbed import wait_until
@@ -124,7 +123,7 @@ def test_nothing_goes_on_renewing(app, redis_client, scenario):
         started = monotonic()
         if (where := land_at(point, action)) is None:
             break
-        release_scoped(current_caller(), since=started)  # As a worker does after each task.
+        current_caller().release_scoped(since=started)  # As a worker does after each task.
         renewed = [lease for lease in keeper.watchdog._leases if not lease.ended]
         for lease in keeper.watchdog._leases:
             lease.renew_at = 0

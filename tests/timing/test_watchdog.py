@@ -168,6 +168,6 @@ def test_a_deadline_always_comes_before_the_expiry_that_is_asked_for(length, max
     lease.begin(0)
     now = share * (max_hold or 1e6)
     deadline = lease.ask_for(now)
-    assert deadline < now + lease.ttl / 1000
+    assert deadline < now + int(lease.ttl) / 1000
     assert deadline <= (max_hold or math.inf)
-    assert lease.ttl <= math.ceil(length * 1000) + 1
+    assert int(lease.ttl) <= math.ceil(length * 1000) + 1

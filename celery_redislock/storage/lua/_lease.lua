@@ -11,6 +11,8 @@ local lock, line, patience = KEYS[1], KEYS[1] .. ':line', KEYS[1] .. ':patience'
 local OWNER_LENGTH = 32
 -- Another client's release wakes nobody, so the first in line has to ask again.
 local FOREIGN_RECHECK = 50
+-- A waiter's place is kept for its lease, but no longer than this.
+local LONGEST_PATIENCE = 15000
 
 local function outlive(key, ttl)
   redis.call('PEXPIRE', key, math.max(redis.call('PTTL', key), ttl))
@@ -82,6 +84,14 @@ local function next_expiry(held)
 end
 
 -- A place in the line is "<channel><owner>".
+local function stand_in_line(place, arrival, ttl)
+  local wait_ttl = math.min(ttl, LONGEST_PATIENCE)
+  redis.call('ZADD', line, 'NX', arrival or now_micros(), place)
+  redis.call('ZADD', patience, now() + wait_ttl, place)
+  outlive(line, wait_ttl)
+  outlive(patience, wait_ttl)
+end
+
 local function leave_line(place)
   redis.call('ZREM', line, place)
   redis.call('ZREM', patience, place)
@@ -104,7 +114,7 @@ end
 -- The one admission rule: enter if a permit is left once everybody ahead has had theirs.
 -- Returns the token, or nil, a status and a number: for 'held' the milliseconds after which
 -- to ask again, and for 'limit' the limit of the present holders.
-local function acquire(held, held_limit, owner, ttl, limit, about, channel, wait_ttl, arrival)
+local function acquire(held, held_limit, owner, ttl, limit, about, channel, arrival)
   local mine = find_holder(held, owner)
   if mine then
     rewrite_holder({ owner = owner, expires = now() + ttl }, mine.record, limit)
@@ -115,7 +125,7 @@ local function acquire(held, held_limit, owner, ttl, limit, about, channel, wait
   if drop_dead_waiters() then wake(limit - #held) end
   local place = channel .. owner
   -- A quorum's waiter may belong ahead of others.
-  if arrival ~= '' and channel ~= '' then redis.call('ZADD', line, 'NX', arrival, place) end
+  if arrival then redis.call('ZADD', line, 'NX', arrival, place) end
   local rank = redis.call('ZRANK', line, place)
   local ahead = rank or redis.call('ZCARD', line)
   if #held + ahead < limit then
@@ -125,14 +135,10 @@ local function acquire(held, held_limit, owner, ttl, limit, about, channel, wait
     return token
   end
 
-  if channel ~= '' then
-    redis.call('ZADD', line, 'NX', arrival ~= '' and arrival or now_micros(), place)
-    redis.call('ZADD', patience, now() + wait_ttl, place)
-    outlive(line, wait_ttl)
-    outlive(patience, wait_ttl)
-  end
-  local expiry = next_expiry(ahead < limit and held or {})
-  return nil, 'held', math.min(expiry - now(), wait_ttl)
+  if channel ~= '' then stand_in_line(place, arrival, ttl) end
+  -- Asking again also shows that the waiter is alive.
+  local heartbeat = math.min(ttl, LONGEST_PATIENCE) / 3
+  return nil, 'held', math.min(next_expiry(ahead < limit and held or {}) - now(), heartbeat)
 end
 
 -- Gives up the owner's permit or its place in line, and wakes whoever may now enter.

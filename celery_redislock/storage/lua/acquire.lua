@@ -2,7 +2,7 @@
 --
 -- ARGV  1 owner   2 lease in ms   3 limit   4 JSON about the holder
 --       5 channel to be woken on, or '' to stay out of the line
---       6 how long the place is kept, in ms   7 rank in line, or '' for the time of arrival
+--       6 optional, with a channel: its rank in line, in place of the time of arrival
 -- Returns the token, or {status, number, holders}.
 
 --#include _clock
@@ -18,5 +18,5 @@ end
 
 local held, held_limit = holders()
 local token, status, number = acquire(held, held_limit,
-  ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4], ARGV[5], tonumber(ARGV[6]), ARGV[7])
+  ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4], ARGV[5], ARGV[6])
 return token or { status, number, records(held) }

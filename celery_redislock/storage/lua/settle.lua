@@ -69,7 +69,7 @@ function actions.unsent()
     leave_to_sweep(ticket)
   elseif not ticket and copied then
     -- An earlier publish may still arrive, so keep the id, and let the next call try again.
-    if redis.call('HGET', claim_key(job), 'message') == message then
+    if redis.call('HGET', claim_key(job), 'id') == message then
       redis.call('HSET', claim_key(job), 'published', 0)
     end
   else

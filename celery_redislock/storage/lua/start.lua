@@ -1,9 +1,10 @@
 -- A task call asks to start: acquire.lua, for a message that may be a copy or a parked call.
 --
--- ARGV  1-7 as in acquire.lua   8 job   9 message
---       10 flags: p read the period; o go behind parked calls; d debounce first;
---                 n never delivered before; w others may wait for its result
---                 l it gives way to a newer call that has started; r it can be delivered again
+-- ARGV  1-5 as in acquire.lua   6 job   7 message
+--       8 flags: p read the period; o go behind parked calls; d debounce first;
+--                n never delivered before; w others may wait for its result;
+--                l it gives way to a newer call that has started; r it can be delivered again
+--       9 acquire.lua's optional rank in line
 -- Returns the token, or {status, number, holders, now, period, copied, body, outcome, offers}.
 --   granted   number is the token
 --   held      number is when to ask again
@@ -15,17 +16,18 @@
 
 --#include _clock
 
-local key, owner, job, message, flags = KEYS[1], ARGV[1], ARGV[8], ARGV[9], ARGV[10]
-local period = flags:find('p') and redis.call('GET', key .. ':period:' .. job) or false
+local key, owner, job, message, flags = KEYS[1], ARGV[1], ARGV[6], ARGV[7], ARGV[8]
+local period = flags ~= '' and flags:find('p') and redis.call('GET', key .. ':period:' .. job) or false
 
 -- An untouched mutex, and a message that nobody shares, need none of what follows.
 if ARGV[3] == '1' and redis.call('EXISTS', key, key .. ':line', key .. ':tickets', key .. ':message:' .. message) == 0 then
-  local claim = redis.call('HMGET', key .. ':queued:' .. job, 'message', 'shared')
-  if not claim[2] and not flags:find('[wl]') then
+  local queued = key .. ':queued:' .. job
+  local claim = redis.call('HMGET', queued, 'id', 'shared')
+  if not claim[2] and (flags == '' or not flags:find('[wl]')) then
     local token, record = new_record(owner, ARGV[4])
     redis.call('SET', key, record, 'PX', ARGV[2])
-    if claim[1] == message then redis.call('DEL', key .. ':queued:' .. job) end
-    if not flags:find('p') then return token end
+    if claim[1] == message then redis.call('DEL', queued) end
+    if flags == '' or not flags:find('p') then return token end
     return { 'granted', token, {}, now(), period }
   end
 end
@@ -77,7 +79,7 @@ if not find_holder(held, owner) then
 end
 
 local token, status, number = acquire(held, held_limit,
-  owner, ttl, limit, ARGV[4], ARGV[5], tonumber(ARGV[6]), ARGV[7])
+  owner, ttl, limit, ARGV[4], ARGV[5], ARGV[9])
 if not token then
   if ticket and status == 'held' then return back_to_parked() end
   return reply(status, number)
