@@ -12,7 +12,7 @@ from benchmarks.floor import Replay, record
 from benchmarks.harness import FLOOR, OURS, Bench, one_core
 from benchmarks.rows import Row, Target
 
-ROUNDS, UNPINNED_ROUNDS = 5, 3
+ROUNDS, UNPINNED_ROUNDS = 9, 3
 TURN_SECONDS = 0.06
 
 

@@ -10,6 +10,7 @@ import celery_once.backends.redis
 import celery_singleton.backends
 from celery import Celery
 
+from benchmarks.bare_task import bare_task
 from benchmarks.harness import OURS, Bench
 from benchmarks.journal import Journal
 from benchmarks.peers import CELERY_ONCE, CELERY_SINGLETON, REDIS_LOCK, lock_makers
@@ -18,7 +19,7 @@ from celery_redislock.values.options import OnLocked
 from testbed import Worker
 
 APP = "benchmarks.worker"
-PLAIN = "plain task"
+PLAIN, BARE = "plain task", "bare scripts"
 RETRY_RECIPE = "self.retry(countdown=1)"
 ONCE_PER = "once_per"
 #: "auto" is the default, which goes by OURS.
@@ -60,8 +61,10 @@ class Tasks:
             finally:
                 lock.release()
 
+        bare_body, bare_base = bare_task(locks_url, body)
         self.by_arguments = {
             PLAIN: self.declare(body),
+            BARE: self.declare(bare_body, base=bare_base, bind=True),
             OURS: self.declare(body, base=SingletonTask),
             CELERY_ONCE: self.declare(body, base=celery_once.QueueOnce, once={"graceful": True}),
             CELERY_SINGLETON: self.declare(body, base=celery_singleton.Singleton),
@@ -86,9 +89,14 @@ class Tasks:
         }
 
     def worker(
-        self, pool: str = "prefork", args: Sequence[str] = (), locks_url: str | None = None
+        self,
+        pool: str = "prefork",
+        args: Sequence[str] = (),
+        locks_url: str | None = None,
+        without_us: bool = False,
     ) -> Worker:
-        return Worker(APP, pool=pool, concurrency=4, args=args, env=self.environment(locks_url))
+        env = self.environment(locks_url) | ({"BENCH_WITHOUT_US": "1"} if without_us else {})
+        return Worker(APP, pool=pool, concurrency=4, args=args, env=env)
 
     def close(self) -> None:
         self.app.close()

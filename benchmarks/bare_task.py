@@ -1,0 +1,56 @@
+"""The floor of a locked task: our three scripts on a bare socket, and nothing else.
+
+It has no lease to renew, no interrupt, no policy and no header, and it handles no failure.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from celery import Task
+
+from benchmarks.floor import BareSocket
+from celery_redislock.storage.calls import CLAIM
+from celery_redislock.storage.scripts import Script
+from celery_redislock.storage.store import END, START
+from celery_redislock.storage.wire import pack_command
+
+_JOB, _LEASE = b"0" * 32, b"30000"
+
+
+def bare_task(locks_url: str, work: Callable[..., None]) -> tuple[Callable[..., None], type]:
+    """A bound task's body, and its base class."""
+
+    @cache
+    def connection() -> BareSocket:
+        bare = BareSocket(urlsplit(locks_url).port or 0)
+        for script in (CLAIM, START, END):
+            bare.send(pack_command((b"SCRIPT", b"LOAD", script.source)))
+            bare.read()
+        return bare
+
+    def run(script: Script, lock: str, *args: bytes | str) -> None:
+        bare = connection()
+        bare.send(pack_command((b"EVALSHA", script.sha, b"2", lock, b"bare:", *args)))
+        bare.read()
+
+    class Claiming(Task):  # type: ignore[misc]
+        def apply_async(self, args: Any, kwargs: Any) -> Any:
+            task_id = os.urandom(16).hex()
+            run(CLAIM, _lock(args, kwargs), _JOB, task_id, _LEASE)
+            return super().apply_async(args, kwargs, task_id)
+
+    def body(task: Any, *args: Any, **kwargs: Any) -> None:
+        lock, owner, message = _lock(args, kwargs), os.urandom(16).hex(), task.request.id
+        run(START, lock, owner, _LEASE, b"1", b"{}", b"", _JOB, message, b"")
+        work(*args, **kwargs)
+        run(END, lock, owner, b"1", b"", _JOB, message, b"")
+
+    return body, Claiming
+
+
+def _lock(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    return hashlib.sha256(repr((args, kwargs)).encode()).hexdigest()
