@@ -112,7 +112,8 @@ class Publisher:
             duplicate = calls.claim(call.keys, job, call.header["id"], self._claim_ttl, _TIMEOUT)
         except LockUnavailable as error:
             self._not_asked(error, started)
-            duplicate = None
+            # The claim may arrive after the run, which must leave a record that turns it away.
+            call.header["copied"], duplicate = True, None
         if duplicate is None:
             return self._shareable(_send_claimed(call))
         if duplicate.may_be_lost:

@@ -29,7 +29,9 @@ local function claim_as_new()
 end
 
 -- A call for a free lock needs none of what follows.
-if not queued and redis.call('EXISTS', KEYS[1]) == 0 then return claim_as_new() end
+if not queued and redis.call('EXISTS', KEYS[1], KEYS[1] .. ':message:' .. ARGV[2]) == 0 then
+  return claim_as_new()
+end
 
 --#include _lease
 --#include _calls
@@ -43,7 +45,11 @@ if queued then
   return { queued }
 end
 
-local holder = holders()[1]
+local held = holders()
+-- This request timed out, and its call has started since.
+if copy_status(held, ARGV[2]) then return false end
+
+local holder = held[1]
 if holder and not holder.stopped then
   local info = about(holder)
   if info.shareable and info.job == ARGV[1] then
