@@ -7,10 +7,12 @@ import redis
 from celery_redislock import BloomFilter, LockConfigError
 from testbed import Cluster, RedisServer, SentinelSet, wait_until
 from tests.cache.support import ENTRY, LARGE, LOCK, Database, make_stale, wait_until_local
+from tests.locks.helpers import hear_every_server
 
 
 @pytest.fixture(params=["memory", "quorum", pytest.param("cluster", marks=pytest.mark.slow)])
-def url(request):
+def url(request, monkeypatch):
+    hear_every_server(monkeypatch)
     with ExitStack() as stack:
         if request.param == "memory":
             yield "memory://"
@@ -45,7 +47,8 @@ def test_the_cache_works_on(url, new_app, tiers, label, threads):
     wait_until(lambda: brief(1) == "new")
 
 
-def test_a_quorum_keeps_entries_on_its_first_server(new_app):
+def test_a_quorum_keeps_entries_on_its_first_server(new_app, monkeypatch):
+    hear_every_server(monkeypatch)
     with RedisServer() as first, RedisServer() as second, RedisServer() as third:
         servers, database = (first, second, third), Database()
         row = database.cached(new_app([server.url for server in servers]))

@@ -11,6 +11,8 @@ import pytest
 from testbed import Process, wait_until
 from tests.cache.support import make_stale
 
+pytestmark = pytest.mark.usefixtures("patient_caller")
+
 
 @pytest.fixture(scope="module")
 def setup(start_module_celery):

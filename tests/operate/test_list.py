@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from celery_redislock import BloomFilter, LockConfigError, LockLost, Locks, LockUnavailable, cached
 from celery_redislock.operations import list_locks, lock_names, release_lock
 from testbed import Cluster, Process, RedisServer, wait_until
+from tests.locks.helpers import hear_every_server
 from tests.operate.support import held_elsewhere, locks_command
 from tests.support.app import config_env
 
@@ -146,14 +147,13 @@ def test_every_node_of_a_cluster_is_listed_and_checked(app_on, round_trips):
         assert "allkeys-lru" in locks_command(app, "check").output
 
 
-def test_a_quorum_is_listed_while_a_majority_answers(app_on):
+def test_a_quorum_is_listed_while_a_majority_answers(app_on, monkeypatch):
+    hear_every_server(monkeypatch)
     with RedisServer() as first, RedisServer() as second, RedisServer() as third:
         app = app_on([first.url, second.url, third.url])
+        first.stop()
         forced = Locks.for_app(app).lock("a", renew=False, lease=100)
         assert forced.acquire()
-        # A majority grants it, and the last server's copy must not arrive after the release.
-        wait_until(lambda: all(s.client.exists("redislock:{a}") for s in (first, second, third)))
-        first.stop()
         (lock,) = list_locks(app)
         assert (lock.name, len(lock.holders)) == ("a", 1)
         checked = locks_command(app, "check")
@@ -245,7 +245,8 @@ def test_a_listed_lock_that_is_unreadable_is_not_reported_as_released(app, redis
         release_lock(app, lock, force=True)
 
 
-def test_a_damaged_lock_on_a_quorum_hides_no_other(app_on):
+def test_a_damaged_lock_on_a_quorum_hides_no_other(app_on, monkeypatch):
+    hear_every_server(monkeypatch)
     with RedisServer() as first, RedisServer() as second, RedisServer() as third:
         for server in (first, second, third):
             fill(server.client, 2)

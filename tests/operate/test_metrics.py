@@ -15,6 +15,8 @@ from celery_redislock.operations import release_lock
 from testbed import wait_until
 from tests.support.metrics import scrape, value
 
+pytestmark = pytest.mark.usefixtures("patient_caller")
+
 ROOT = Path(__file__).parents[2]
 SQUARE = "tests.operate.metered_tasks.square"
 

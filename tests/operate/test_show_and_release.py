@@ -10,6 +10,8 @@ from celery_redislock.operations import describe_locks, list_locks, release_lock
 from testbed import wait_until
 from tests.operate.support import held_elsewhere, locks_command
 
+pytestmark = pytest.mark.usefixtures("patient_caller")
+
 
 @pytest.fixture(scope="module")
 def setup(start_module_celery):
