@@ -40,20 +40,29 @@ def body(task, key, number, seconds, ending):
     attempt, step = request.attempt, monotonic()
     is_fenced, until = KINDS[task.name].limit == 1, step + seconds
     call = {"kind": task.name, "key": key, "number": number}
-    record("entered", attempt=attempt, token=token, until=until, **call)
-    count, worked = counter([f"counter:{key}"], [token]) if is_fenced else None, False
-    try:
-        while step < until:
-            sleep(min(STEP, until - step))
-            step = _note_stall(step)
-        worked = True
-    finally:
-        # Also after an interrupt, as code would that cannot be interrupted.
-        if is_fenced:
-            count = None if count is None else counter([f"counter:{key}"], [token, count + 1])
-            record("wrote", attempt=attempt, count=count)
+    worked = False
+
+    def leave():
         _note_stall(step)
         record("left", attempt=attempt, worked=worked)
+
+    try:
+        record("entered", attempt=attempt, token=token, until=until, **call)
+        count = counter([f"counter:{key}"], [token]) if is_fenced else None
+        try:
+            while step < until:
+                sleep(min(STEP, until - step))
+                step = _note_stall(step)
+            worked = True
+        finally:
+            # Also after an interrupt, as code would that cannot be interrupted.
+            if is_fenced:
+                count = None if count is None else counter([f"counter:{key}"], [token, count + 1])
+                record("wrote", attempt=attempt, count=count)
+        leave()
+    except BaseException:
+        leave()  # An interrupt can land anywhere, in the line above too, but it lands only once.
+        raise
     if ending == "raise":
         raise PlannedFailure(attempt)
     if ending == "retry" and not request.retries:
