@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import hiredis
 
-from benchmarks.harness import require
+from benchmarks.harness import WorkNotDone, require
 from testbed.resource import HOST
 
 #: What is sent to each port before a reply is awaited.
@@ -47,16 +47,16 @@ class BareSocket:
     def __init__(self, port: int) -> None:
         self._socket = socket.create_connection((HOST, port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._reader = hiredis.Reader()
+        self._reader, self._buffer = hiredis.Reader(), bytearray(65536)
         self.send = self._socket.sendall
 
     def read(self, replies: int = 1) -> None:
         while replies:
             reply = self._reader.gets()
             if reply is False:
-                data = self._socket.recv(65536)
-                require(data, "Redis closed the bare socket")
-                self._reader.feed(data)
+                if not (size := self._socket.recv_into(self._buffer)):
+                    raise WorkNotDone("Redis closed the bare socket")
+                self._reader.feed(self._buffer, 0, size)
             elif type(reply) is hiredis.ReplyError:
                 require(False, f"Redis refused a replayed command: {reply}")
             else:
