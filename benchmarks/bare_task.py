@@ -6,13 +6,13 @@ It has no lease to renew, no interrupt, no policy and no header, and it handles 
 import hashlib
 import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
 from celery import Task
 
 from benchmarks.floor import BareSocket
+from benchmarks.harness import require
 from celery_redislock.storage.calls import CLAIM
 from celery_redislock.storage.scripts import Script
 from celery_redislock.storage.store import END, START
@@ -24,18 +24,25 @@ _JOB, _LEASE = b"0" * 32, b"30000"
 def bare_task(locks_url: str, work: Callable[..., None]) -> tuple[Callable[..., None], type]:
     """A bound task's body, and its base class."""
 
-    @cache
-    def connection() -> BareSocket:
+    # A pool, because threads and greenlets cannot share a socket.
+    idle: list[BareSocket] = []
+
+    def connect() -> BareSocket:
         bare = BareSocket(urlsplit(locks_url).port or 0)
         for script in (CLAIM, START, END):
             bare.send(pack_command((b"SCRIPT", b"LOAD", script.source)))
             bare.read()
         return bare
 
-    def run(script: Script, lock: str, *args: bytes | str) -> None:
-        bare = connection()
+    def run(script: Script, lock: str, *args: bytes | str) -> Any:
+        try:
+            bare = idle.pop()
+        except IndexError:
+            bare = connect()
         bare.send(pack_command((b"EVALSHA", script.sha, b"2", lock, b"bare:", *args)))
-        bare.read()
+        reply = bare.read()
+        idle.append(bare)
+        return reply
 
     class Claiming(Task):  # type: ignore[misc]
         def apply_async(self, args: Any, kwargs: Any) -> Any:
@@ -45,7 +52,8 @@ def bare_task(locks_url: str, work: Callable[..., None]) -> tuple[Callable[..., 
 
     def body(task: Any, *args: Any, **kwargs: Any) -> None:
         lock, owner, message = _lock(args, kwargs), os.urandom(16).hex(), task.request.id
-        run(START, lock, owner, _LEASE, b"1", b"{}", b"", _JOB, message, b"")
+        token = run(START, lock, owner, _LEASE, b"1", b"{}", b"", _JOB, message, b"")
+        require(type(token) is int, "the bare task was refused its lock")
         work(*args, **kwargs)
         run(END, lock, owner, b"1", b"", _JOB, message, b"")
 

@@ -50,17 +50,19 @@ class BareSocket:
         self._reader, self._buffer = hiredis.Reader(), bytearray(65536)
         self.send = self._socket.sendall
 
-    def read(self, replies: int = 1) -> None:
+    def read(self, replies: int = 1) -> Any:
+        """Returns the last."""
         while replies:
             reply = self._reader.gets()
             if reply is False:
                 if not (size := self._socket.recv_into(self._buffer)):
                     raise WorkNotDone("Redis closed the bare socket")
-                self._reader.feed(self._buffer, 0, size)
+                self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]
             elif type(reply) is hiredis.ReplyError:
                 require(False, f"Redis refused a replayed command: {reply}")
             else:
                 replies -= 1
+        return reply
 
     def close(self) -> None:
         self._socket.close()

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import weakref
-from contextlib import suppress
 from typing import Protocol
 
 _MADV_WIPEONFORK = 18
@@ -19,11 +18,18 @@ class ForkAware(Protocol):
 def _canary() -> memoryview:
     """A byte that reads 1 until a fork. Where the kernel cannot do that, it always reads 0."""
     page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with suppress(OSError):
-            page.madvise(_MADV_WIPEONFORK)
-            page[0] = 1
+    # An emulator may accept any advice, and follow none.
+    if sys.platform == "linux" and not _accepts(page, -1) and _accepts(page, _MADV_WIPEONFORK):
+        page[0] = 1
     return memoryview(page)
+
+
+def _accepts(page: mmap.mmap, advice: int) -> bool:
+    try:
+        page.madvise(advice)
+    except OSError:
+        return False
+    return True
 
 
 _fork_aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()

@@ -36,6 +36,10 @@ def native(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+#: The same for all greenlets of a thread.
+thread_id: Callable[[], int] = native("_thread", "get_ident")
+
+
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     """An ordinary thread, which under gevent or eventlet is a greenlet."""
     thread = threading.Thread(target=target, name=f"redislock-{name}", daemon=True)

@@ -50,7 +50,7 @@ def hold_lock(task: Any, /, *args: Any, **kwargs: Any) -> Iterator[str]:
         for _ in range(options.limit):
             lease = Lease(target.name, keeper.store.keys(target.name), options, record)
             answer = keeper.acquire(lease, current_caller().runner, 0)
-            if answer is not None and answer.status != "granted":
+            if answer.status != "granted":
                 raise held_error(target.name, answer.holders, 0, "hold_lock")
             held.callback(keeper.release, lease)
         yield task_id

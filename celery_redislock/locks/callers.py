@@ -8,20 +8,21 @@ import threading
 import weakref
 from asyncio import _get_running_loop, current_task
 from collections.abc import Callable
-from sys import modules
 from typing import Any
 
 from ..forks import notice_fork
+from ..process import current_greenlet, thread_id
 from ..timing.keeper import Keeper
 from ..timing.lease import Lease
 
 
 class Caller:
-    __slots__ = ("holds", "runner")
+    __slots__ = ("holds", "runner", "thread")
 
     def __init__(self, runner: Any) -> None:
         self.holds: dict[tuple[Keeper, str], Lease] = {}
         self.runner: Callable[[], Any] = weakref.ref(runner)
+        self.thread = thread_id()
 
     def open_hold(self, keeper: Keeper, name: str) -> Lease | None:
         """A lease that has ended is one that a forked process inherited."""
@@ -46,19 +47,14 @@ _thread_locals = threading.local()
 def current_caller() -> Caller:
     """The innermost of asyncio task, greenlet and thread."""
     notice_fork()
-    runner: Any
-    if (loop := _get_running_loop()) is None or (runner := current_task(loop)) is None:
-        runner = modules["greenlet"].getcurrent() if "greenlet" in modules else _thread_locals
+    runner: Any = None if (loop := _get_running_loop()) is None else current_task(loop)
+    # Not a main greenlet: it outlives the locals of a thread that C code lends to Python.
+    if runner is None and (runner := current_greenlet()) is None:
+        runner = _thread_locals
     try:
         caller: Caller = runner._redislock_caller
     except AttributeError:
-        is_thread = runner is _thread_locals or getattr(runner, "parent", runner) is None
-        caller = runner._redislock_caller = _threads_caller() if is_thread else Caller(runner)
-    return caller
-
-
-def _threads_caller() -> Caller:
-    """A thread is the same caller before and after `greenlet` gives it a main greenlet."""
-    thread = vars(_thread_locals).setdefault("thread", _Thread())
-    caller: Caller = vars(_thread_locals).setdefault("_redislock_caller", Caller(thread))
+        caller = runner._redislock_caller = Caller(
+            vars(runner).setdefault("thread", _Thread()) if runner is _thread_locals else runner
+        )
     return caller

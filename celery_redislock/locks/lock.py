@@ -4,9 +4,10 @@ import logging
 import math
 from time import monotonic
 from types import TracebackType
-from typing import Any
+from typing import Any, Literal
 
-from ..process import logger
+from ..forks import notice_fork
+from ..process import logger, thread_id
 from ..signals import lock_contended
 from ..storage.records import Answer, Holder, first_task_id
 from ..timing.keeper import Keeper, other_limit
@@ -14,7 +15,7 @@ from ..timing.lease import Lease
 from ..values.errors import LockError, LockHeld, LockLost
 from ..values.options import DEFAULT_WAIT, LOCK_PARSERS, Duration, LockOptions, parse
 from ..values.text import quoted
-from .callers import current_caller
+from .callers import Caller, current_caller
 
 
 class Lock:
@@ -23,7 +24,7 @@ class Lock:
     It is reentrant by name, for the innermost of asyncio task, greenlet and thread.
     """
 
-    __slots__ = ("_keeper", "_latest", "_options", "name")
+    __slots__ = ("_keeper", "_latest", "_only_caller", "_options", "name")
 
     def __init__(
         self, keeper: Keeper, name: str, options: LockOptions, lease: Lease | None = None
@@ -31,6 +32,8 @@ class Lock:
         self._keeper = keeper
         self._options = options
         self._latest = lease
+        #: Spares the end of a block the search for its caller. False once there have been two.
+        self._only_caller: Caller | Literal[False] | None = None
         #: With `stripes`, the name of the stripe.
         self.name = name
 
@@ -43,18 +46,7 @@ class Lock:
 
     def release(self) -> None:
         """Raises `LockLost` if the lock was lost while it was held."""
-        holds, keeper = current_caller().holds, self._keeper
-        slot = keeper, self.name
-        if (lease := holds.get(slot)) is None:
-            raise LockError(f"The lock {quoted(self.name)} is not held by this caller.")
-        if lease.depth > 1:
-            lease.depth -= 1
-            notice_expiry(keeper, lease)
-        else:
-            keeper.release(lease)
-            del holds[slot]
-        if lease.lost:
-            raise lease.loss()
+        self._leave(current_caller())
 
     @property
     def held(self) -> bool:
@@ -90,8 +82,10 @@ class Lock:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        notice_fork()
+        caller = self._only_caller
         try:
-            self.release()
+            self._leave(caller if caller and caller.thread == thread_id() else current_caller())
         except LockLost:
             if error is None:  # A loss never hides the block's own exception.
                 raise
@@ -105,6 +99,7 @@ class Lock:
     def _enter(self, wait: float, scoped: bool) -> bool:
         """`scoped` is for a `with` block, which raises where `acquire` returns False."""
         caller, keeper, name = current_caller(), self._keeper, self.name
+        self._only_caller = caller if self._only_caller in (None, caller) else False
         if caller.holds and (lease := caller.open_hold(keeper, name)) is not None:
             self._latest = reenter(keeper, lease, self._options)
             return True
@@ -112,7 +107,7 @@ class Lock:
         lease.scoped = scoped
         try:
             answer = keeper.acquire(lease, caller.runner, wait, _report_waiting)
-            if answer is None or answer.status == "granted":
+            if answer.status == "granted":
                 self._latest = caller.holds[keeper, name] = lease
                 return True
         except BaseException:
@@ -123,6 +118,20 @@ class Lock:
         if scoped:
             raise held_error(name, answer.holders, waited=wait)
         return False
+
+    def _leave(self, caller: Caller) -> None:
+        holds, keeper = caller.holds, self._keeper
+        slot = keeper, self.name
+        if (lease := holds.get(slot)) is None:
+            raise LockError(f"The lock {quoted(self.name)} is not held by this caller.")
+        if lease.depth > 1:
+            lease.depth -= 1
+            notice_expiry(keeper, lease)
+        else:
+            keeper.release(lease)
+            del holds[slot]
+        if lease.lost:
+            raise lease.loss()
 
     def _lease(self) -> Lease | None:
         """This caller's lease; for a thread that the holder spawned, the holder's."""

@@ -44,9 +44,9 @@ class Calls:
         self._layout = layout
 
     def claim(
-        self, keys: Keys, job: str, task_id: str, ttl: int, timeout: float, only_ask: bool = False
+        self, keys: Keys, job: str, task_id: str, lease: int, timeout: float, only_ask: bool = False
     ) -> Duplicate | None:
-        args: Command = (job, task_id, ttl)
+        args: Command = (job, task_id, lease)
         reply = self._link.run(CLAIM, keys, (*args, b"ask") if only_ask else args, timeout)
         if type(reply) is bytes:
             return Duplicate(reply.decode(), False)

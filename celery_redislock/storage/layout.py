@@ -16,11 +16,15 @@ class Layout:
         self.root = encode(prefix) + b":"
         self._opening = self.root + b"{"
 
-    def lock_key(self, name: str) -> bytes:
+    def keys(self, name: str) -> tuple[bytes, bytes]:
+        """The lock's key, and the start of the keys that it shares with others."""
         # An empty hash tag would scatter a lock's keys over a cluster.
         if name[0] in {"}", "\\"}:
             name = "\\" + name
-        return self._opening + name.encode("utf-8", "surrogatepass") + b"}"
+        return self._opening + name.encode("utf-8", "surrogatepass") + b"}", self.root
+
+    def lock_key(self, name: str) -> bytes:
+        return self.keys(name)[0]
 
     def name_of(self, lock_key: bytes) -> str:
         return (

@@ -52,13 +52,10 @@ class QuorumStore:
     calls = None
 
     def __init__(self, servers: Sequence[Server], layout: Layout) -> None:
-        self.layout = layout
+        self.layout, self.keys = layout, layout.keys
         self.links = tuple(servers)
         self._fanout = Fanout(servers)
         self._tally = Tally(len(servers), self._fanout.majority)
-
-    def keys(self, name: str) -> Keys:
-        return self.layout.lock_key(name), self.layout.root
 
     def acquire(self, bid: Bid) -> int | Answer:
         is_first = not (bid.arrival or bid.token)

@@ -147,6 +147,12 @@ class Answer:
         )
 
 
+#: A grant about which there is nothing to say but its token.
+GRANTED = Answer("granted")
+#: As an outcome: release nothing yet if calls have joined this run, and say so.
+ASK_FOR_JOINERS = b"?"
+
+
 class Closing(NamedTuple):
     """What a task's release also writes. end.lua explains it."""
 

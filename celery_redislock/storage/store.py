@@ -37,7 +37,9 @@ class Store(Protocol):
     @property
     def links(self) -> Sequence[Link]: ...
 
-    def keys(self, name: str) -> Keys: ...
+    @property
+    def keys(self) -> Callable[[str], Keys]:
+        """From a lock's name to the KEYS of its scripts."""
 
     def acquire(self, bid: Bid) -> int | Answer:
         """The token, or an answer that may also be a grant."""
@@ -116,11 +118,7 @@ class RedisStore:
         self.link = link
         self.links = (link,)
         self.calls = Calls(link, layout)
-        self._only_shard = layout.root if isinstance(link, Server) else None
-
-    def keys(self, name: str) -> Keys:
-        key = self.layout.lock_key(name)
-        return key, self._only_shard or self.layout.root + self.link.shard_of(key)
+        self.keys = layout.keys if isinstance(link, Server) else self._keys_in_shard
 
     def acquire(self, bid: Bid) -> int | Answer:
         script, args = bid_request(bid)
@@ -176,3 +174,7 @@ class RedisStore:
 
     def close(self) -> None:
         self.link.close()
+
+    def _keys_in_shard(self, name: str) -> Keys:
+        key, root = self.layout.keys(name)
+        return key, root + self.link.shard_of(key)

@@ -93,7 +93,7 @@ class Call:
         )
         return self.lease
 
-    def was_claimed_elsewhere(self) -> bool:
+    def was_published_for_another_key(self) -> bool:
         header, target = self.delivery.header, self.target
         return "lock" in header and (header["lock"], header["job"]) != (target.name, target.job)
 

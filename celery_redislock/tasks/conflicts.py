@@ -19,6 +19,7 @@ from .hand_off import hand_off
 from .headers import new_message
 from .outcomes import replay_outcome
 from .policies import Conflict, decide, max_wait
+from .settling import stamp_later
 from .skips import was_skipped
 
 
@@ -84,6 +85,8 @@ class Conflicts:
         logger.warning("%s, and will try again in %.3g s. %s", about, delay, error)
         if self._header.get("ticket"):
             self._header["copied"] = True  # The sweep will offer it again as well.
+        if "sent" in self._header:  # A grant whose reply was lost has used up its ticket.
+            stamp_later(call.keeper, call.keys, call.target.job)
         reports.contended(call.task, call.id, call.target.name, [], "unavailable")
         return self._send_back(delay, Deferred("Redis is unavailable"))
 

@@ -98,6 +98,10 @@ class Declaration:
     def app_identity(self) -> str:
         return app_identity(self.app)
 
+    def compile(self) -> None:
+        """Works out now what is otherwise left to the first call."""
+        _ = self.options, self.keeper, self.app_identity
+
     def options_for(self, overrides: Any) -> TaskOptions:
         """With one call's `lock=`."""
         if not overrides:

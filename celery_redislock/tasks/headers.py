@@ -23,7 +23,7 @@ class CallHeader(TypedDict, total=False):
     shareable: bool
     #: It must run: it is never skipped, failed or deduplicated because of the lock.
     protected: bool
-    #: More than one delivery of it may exist.
+    #: Another delivery of it, or a claim that was not answered, may still arrive.
     copied: bool
     #: Under "latest", when it was published, in milliseconds on Redis's clock.
     sent: float

@@ -46,7 +46,7 @@ class Publisher:
         self._declaration: Declaration = task._declaration
         options = self._declaration.options
         self._can_share = options.dedupe and not isinstance(task.backend, RPCBackend)
-        self._claim_ttl = options.lease_ms
+        self._lease_ms = options.lease_ms
         self._ask_again_at = 0.0
 
     def is_eager(self) -> bool:
@@ -56,7 +56,7 @@ class Publisher:
         call = Outgoing(self._task, apply_async, args, kwargs, options)
         try:
             keeper, plain, header = self._declaration.keeper, call.plain, call.header
-        except LockUnavailable as error:  # `redislock_client` could not connect.
+        except LockUnavailable as error:  # A callable could not connect to a quorum's member.
             self._not_asked(error, monotonic())
             return call.send()
         lock_options = self._declaration.options_for(call.overrides)
@@ -109,7 +109,7 @@ class Publisher:
     def _claim(self, call: Outgoing, calls: Calls) -> Any:
         job, started = call.target.job, monotonic()
         try:
-            duplicate = calls.claim(call.keys, job, call.header["id"], self._claim_ttl, _TIMEOUT)
+            duplicate = calls.claim(call.keys, job, call.header["id"], self._lease_ms, _TIMEOUT)
         except LockUnavailable as error:
             self._not_asked(error, started)
             # The claim may arrive after the run, which must leave a record that turns it away.
@@ -119,14 +119,14 @@ class Publisher:
         if duplicate.may_be_lost:
             _send_again(call, duplicate.task_id)
         result = self._shared_result(call, duplicate.task_id)
-        result.watch(partial(self._revive, call, calls), self._claim_ttl / 3000)
+        result.watch(partial(self._revive, call, calls), self._lease_ms / 3000)
         return result
 
     def _revive(self, call: Outgoing, calls: Calls, task_id: str) -> bool:
         if self._target(call) != call.target:  # The caller has changed its arguments since.
             return False
         job = call.target.job
-        queued = calls.claim(call.keys, job, task_id, self._claim_ttl, _TIMEOUT, only_ask=True)
+        queued = calls.claim(call.keys, job, task_id, self._lease_ms, _TIMEOUT, only_ask=True)
         if queued is not None and queued.may_be_lost:
             _send_again(call, task_id, producer=None, connection=None, add_to_parent=False)
         return queued is not None

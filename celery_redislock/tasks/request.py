@@ -19,7 +19,8 @@ def withdraw(app: Any, headers: Mapping[str, Any] | None, task_id: str) -> None:
     if "lock" in header:
         keeper = Locks.for_app(app).keeper
         keys = keeper.store.keys(header["lock"])
-        settle(app, keeper, keys, header["job"], header["message"], "withdraw")
+        action = "withdraw-copy" if header.get("copied") else "withdraw"
+        settle(app, keeper, keys, header["job"], header["message"], action)
 
 
 class SingletonRequest(Request):  # type: ignore[misc]

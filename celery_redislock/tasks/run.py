@@ -9,7 +9,7 @@ from celery.exceptions import Ignore, TaskPredicate
 
 from ..locks.callers import Caller, current_caller
 from ..locks.lock import notice_expiry, reenter
-from ..storage.records import Answer, Closing
+from ..storage.records import ASK_FOR_JOINERS, GRANTED, Answer, Closing
 from ..timing.interrupts import Interruptible
 from ..timing.lease import Lease
 from ..values.errors import LockUnavailable
@@ -23,7 +23,7 @@ from .skips import was_skipped
 #: A parked call with no known copy still leaves a record, for as long as a publisher whose reply
 #: was lost may need to tell Redis that it has sent one.
 _TICKET_RECORD_TTL = 30_000
-_WITH_OUTCOME = Closing(outcome=b"?")
+_WITH_OUTCOME = Closing(outcome=ASK_FOR_JOINERS)
 
 
 def run_locked(
@@ -40,7 +40,7 @@ def run_locked(
         try:
             admission = _admit(call, caller)
             if isinstance(admission, Step):
-                return _Run(call, None).unlocked() if admission.run_unlocked else admission.value
+                return _Run(call, GRANTED).unlocked() if admission.run_unlocked else admission.value
             assert call.lease is not None
             holds[slot] = call.lease
             return _Run(call, admission).locked(call.lease)
@@ -52,7 +52,7 @@ def run_locked(
         raise
 
 
-def _admit(call: Call, caller: Caller) -> Answer | Step | None:
+def _admit(call: Call, caller: Caller) -> Answer | Step:
     """Returns the grant, or what the call does without one. A deferral is raised."""
     conflicts: Conflicts | None = None
     if call.policy.blocks:
@@ -61,7 +61,7 @@ def _admit(call: Call, caller: Caller) -> Answer | Step | None:
         try:
             wait, on_wait = (conflicts.wait, conflicts.on_wait) if conflicts else (0.0, None)
             answer = call.keeper.acquire(call.new_lease(), caller.runner, wait, on_wait)
-            if answer is None or answer.status == "granted":
+            if answer.status == "granted":
                 call.accounted = True
                 return answer
             conflicts = conflicts or Conflicts(call)
@@ -85,7 +85,7 @@ def _let_go(call: Call, holds: dict[Any, Lease], slot: Any) -> None:
 
 def _run_again_inside(call: Call, held: Lease) -> Any:
     """The caller already holds the lock. It is not released, but the period still counts."""
-    store, answer = call.keeper.store, None
+    store, answer = call.keeper.store, GRANTED
     if call.period:
         snapshot = store.inspect(call.keys, call.target.job)
         answer = Answer("granted", now=snapshot.now, last_run=snapshot.last_run)
@@ -104,10 +104,10 @@ def _run_again_inside(call: Call, held: Lease) -> Any:
 
 
 class _Run:
-    def __init__(self, call: Call, grant: Answer | None) -> None:
+    def __init__(self, call: Call, grant: Answer) -> None:
         self._call = call
         self._grant = grant
-        self._period = PeriodAtGrant(call, call.period, grant) if grant and call.period else None
+        self._period = PeriodAtGrant(call, call.period, grant) if call.period else None
         self._succeeded = False
 
     def unlocked(self) -> Any:
@@ -155,14 +155,13 @@ class _Run:
         """The caller restores `running_call`: an interrupt in here could hide an exception."""
         call, grant = self._call, self._grant
         running_call.set(call)
-        if grant is not None:
-            if grant.body is not None:
-                call.take_newest_arguments(grant.body)
-            if self._period and (why := self._period.why_not_due()):
-                return call.skip("period", None, why)
-            if grant.copied and not call.task.acks_late:
-                # The copy is our own doing, and must not turn an early ack into a late one.
-                call.settle("done")
+        if grant.body is not None:
+            call.take_newest_arguments(grant.body)
+        if self._period and (why := self._period.why_not_due()):
+            return call.skip("period", None, why)
+        if grant.copied and not call.task.acks_late:
+            # The copy is our own doing, and must not turn an early ack into a late one.
+            call.settle("done")
         only_if = call.declaration.only_if
         if only_if is not None and not only_if(call.arguments):
             return call.skip("only_if", None, "was free, but only_if said no")
@@ -184,7 +183,7 @@ class _Run:
         if lease.ended:  # This is a process that the body forked.
             return
         closing = _WITH_OUTCOME if is_final and not lease.lost else Closing()
-        if (self._grant is not None and self._grant.copied) or call.delivery.may_have_copies():
+        if self._grant.copied or call.delivery.may_have_copies():
             call.ending = True
             closing = closing._replace(message_state="ending", message_ttl=call.options.lease_ms)
         elif call.delivery.header.get("ticket"):

@@ -34,6 +34,13 @@ def settle_later(
     )
 
 
+def stamp_later(keeper: Keeper, keys: Keys, job: str) -> None:
+    """Keeps the record that a "latest" call is judged by, however late the call comes back."""
+    keeper.watchdog.repeat(
+        lambda store, timeout: store.calls and store.calls.stamp(keys, job, timeout), _KEEP_TRYING
+    )
+
+
 class OutlivedLease(Lease):
     """Of a shared run that goes on without its lock. The sweep would take it for dead."""
 

@@ -77,7 +77,7 @@ class SingletonTask(Task):  # type: ignore[misc]
     def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
         # A worker that cannot lock must not start, or it would fail every call that it takes.
         with _refused_unless_borrowed(self):
-            _ = self._declaration.options, self._declaration.keeper
+            self._declaration.compile()
         request = symbol_by_name(self.Request)  # type: ignore[has-type]
         if not issubclass(request, SingletonRequest):
             self.Request = type("Request", (SingletonRequest, request), {})

@@ -35,11 +35,19 @@ class _Worker:
         if issubclass(pool, PreforkPool) and hasattr(os, "waitid"):
             self._backup = Backup(keeper.store)
             self._backup.start()
+            signals.worker_before_create_process.connect(self.before_fork)
             signals.worker_process_init.connect(self.on_child_start)
             signals.worker_process_shutdown.connect(self.on_child_exit)
         signals.worker_ready.connect(self.on_ready)
         signals.worker_shutdown.connect(self.on_shutdown)
         signals.task_unknown.connect(self.on_unknown_task)
+
+    def before_fork(self, **_: Any) -> None:
+        """Compiling a task takes milliseconds, which each child would spend again."""
+        for task in self._app.tasks.values():
+            if isinstance(task, SingletonTask):
+                with suppress(LockConfigError):  # `start_strategy` reports it.
+                    task._declaration.compile()
 
     def on_child_start(self, **_: Any) -> None:
         assert self._backup is not None
@@ -68,13 +76,10 @@ class _Worker:
             withdraw(self._app, message.headers, id)
 
 
-def _on_worker_init(sender: Any, **details: Any) -> None:
+def _on_worker_init(sender: Any, **_: Any) -> None:
     _follow_tasks()
     with suppress(LockConfigError):  # Each task says so itself, with its name.
         sender.redislock = _Worker(sender, Locks.for_app(sender.app).keeper)
-        for task in sender.app.tasks.values():
-            if isinstance(task, SingletonTask):  # Now, or each child that is forked would do it.
-                _ = task._declaration.options, task._declaration.app_identity
 
 
 def _follow_tasks(**_: Any) -> None:
@@ -98,8 +103,8 @@ def _after_task(task: Any, task_id: str, state: str | None, **_: Any) -> None:
     delivered_call.set(None)
     if call is not None:
         call.after_result(state)
-    # It failed before it reached Redis, or its publisher saw another key.
-    if call is None or not call.accounted or call.was_claimed_elsewhere():
+    never_reached_redis = call is None or not call.accounted
+    if never_reached_redis or (call and call.was_published_for_another_key()):
         withdraw(task.app, request.headers, task_id)
 
 

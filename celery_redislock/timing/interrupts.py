@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ..forks import reset_now_and_after_fork
-from ..process import call_in_hub, current_greenlet, green_library, native
+from ..process import call_in_hub, current_greenlet, green_library, native, thread_id
 from .courier import Courier
 from .lease import Lease
 
@@ -25,7 +25,6 @@ T = TypeVar("T")
 
 # Celery has taken SIGUSR1 and SIGUSR2.
 _SIGNAL = signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else signal.SIGURG
-_thread_id: Callable[[], int] = native("_thread", "get_ident")
 _new_mutex = native("_thread", "allocate_lock")
 _raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
     ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
@@ -84,7 +83,7 @@ class Interruptible:
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
-        self._thread = _thread_id()
+        self._thread = thread_id()
         self._greenlet = current_greenlet()
         if _main_thread.id is None:
             _main_thread.claim(self._thread)
@@ -137,7 +136,7 @@ class Interruptible:
             with self._mutex:
                 pass
         for _ in range(3):
-            _thread_id()
+            thread_id()
 
     def _interrupt(self) -> None:
         with self._mutex:

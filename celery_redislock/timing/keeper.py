@@ -7,7 +7,7 @@ from typing import Any
 from ..forks import reset_now_and_after_fork
 from ..process import logger, process_name
 from ..signals import lock_acquired, lock_released
-from ..storage.records import Answer, Closing, Released
+from ..storage.records import ASK_FOR_JOINERS, GRANTED, Answer, Closing, Released
 from ..storage.store import Store
 from ..values.errors import LockConfigError, LockUnavailable
 from ..values.text import compact_json, quoted
@@ -42,10 +42,11 @@ class Keeper:
         runner: Callable[[], Any],
         wait: float,
         on_wait: Callable[[Lease, Answer], None] | None = None,
-    ) -> Answer | None:
-        """The one wait loop. Returns None for a plain grant, else Redis's last answer.
+    ) -> Answer:
+        """The one wait loop. Returns Redis's last answer.
 
-        A granted lease is being renewed when this returns. Any other has left no trace.
+        A granted lease is being renewed when this returns. Any other is withdrawn, in the
+        background if Redis does not answer.
         """
         lease.runner = runner
         started = monotonic()
@@ -54,13 +55,13 @@ class Keeper:
             if wait > 0:
                 lease.channel = self._wakeups.channel
             answer = self._bid(lease, started)
-            if answer is not None and answer.status == "held" and wait > 0:
+            if answer.status == "held" and wait > 0:
                 with self._wakeups.bell(lease.owner, unheard) as bell:
                     if on_wait is not None:
                         on_wait(lease, answer)
                     answer = self._wait(lease, answer, bell, started + wait)
 
-            if answer is not None and answer.status != "granted":
+            if answer.status != "granted":
                 self._withdraw(lease, in_line=wait > 0)
                 if answer.status == "limit":
                     raise other_limit(lease.name, answer.number, lease.options.limit)
@@ -113,12 +114,12 @@ class Keeper:
         self._wakeups.stop()
         self.store.close()
 
-    def _bid(self, lease: Lease, now: float, last_try: bool = False) -> Answer | None:
+    def _bid(self, lease: Lease, now: float, last_try: bool = False) -> Answer:
         lease.begin(now)
         if self.notes is not None:
             self.notes.write(lease)
         reply = self.store.acquire(lease)
-        answer = None
+        answer = GRANTED
         if isinstance(reply, int):
             lease.token = reply
         elif reply.status == "granted":
@@ -133,7 +134,7 @@ class Keeper:
             f"Redis took longer to grant the lock {quoted(lease.name)} than its lease lasts."
         )
 
-    def _wait(self, lease: Lease, answer: Answer, bell: Any, give_up: float) -> Answer | None:
+    def _wait(self, lease: Lease, answer: Answer, bell: Any, give_up: float) -> Answer:
         pause = answer.number / 1000
         while (left := give_up - monotonic()) > 0:
             self._wakeups.wait(bell, min(pause, left))
@@ -144,7 +145,7 @@ class Keeper:
                     raise
                 pause = _OUTAGE_PAUSE
                 continue
-            if latest is None or latest.status != "held":
+            if latest.status != "held":
                 return latest
             answer, pause = latest, latest.number / 1000
         return answer
@@ -159,7 +160,7 @@ class Keeper:
                 self._release_later(lease, None)
 
     def _release_later(self, lease: Lease, closing: Closing | None) -> None:
-        if closing is not None and closing.outcome == b"?":
+        if closing is not None and closing.outcome == ASK_FOR_JOINERS:
             closing = closing._replace(outcome=b"")
         self.watchdog.repeat(
             lambda store, timeout: store.release(lease, closing, timeout, again=True),

@@ -29,13 +29,13 @@ def scene(pool_scene):
 
 @pytest.mark.slow
 def test_busy_python_keeps_its_lock(scene, label):
-    result, _ = scene.start(scene.tasks.brief, label, "spin", 2 * LEASE)
+    result, _ = scene.start(scene.tasks.brief, label, "spin", 3 * LEASE)
     scene.finish(result, label)
 
 
 def test_holding_the_gil_keeps_the_lock_under_prefork_and_is_reported_elsewhere(scene, pool, label):
     if pool == "prefork":
-        result, _ = scene.start(scene.tasks.brief, label, "hold_gil", 2 * LEASE)
+        result, _ = scene.start(scene.tasks.brief, label, "hold_gil", 3 * LEASE)
         scene.finish(result, label)
     else:
         result, _ = scene.start(scene.tasks.brief, label, "hold_gil", LEASE + 1)

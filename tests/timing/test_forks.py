@@ -31,6 +31,9 @@ in_child(lambda: connection() == parents)
 in_child(lambda: locks.lock("used before the fork").held)
 for _ in range(2):
     in_child(lambda: locks.lock("a").acquire(blocking=False))
+with locks.lock("around the fork", renew=False) as lock:
+    in_child(lambda: lock.__exit__(None, None, None))
+    print(len(store.inspect(store.keys(lock.name)).holders))
 """
 
 
@@ -38,4 +41,4 @@ for _ in range(2):
 def test_children_have_their_own_connections_holds_and_owners(redis_url, fork):
     command = [sys.executable, "-c", FORKS, redis_url, fork]
     printed = subprocess.check_output(command, text=True, timeout=60)
-    assert printed.split() == ["False", "False", "True", "False"]
+    assert printed.split() == ["False", "False", "True", "False", "None", "1"]

@@ -1,6 +1,6 @@
 -- What Redis knows about task calls besides the lease: messages, claims and parked calls.
 --
--- A "job" is what duplicates have in common. A "message" names one publish, and all its copies.
+-- Duplicates have the same lock and "job". A "message" names one publish, and all its copies.
 -- A parked call is a ticket (JSON) and a body. It is offered, which means published, at least
 -- once, and its ticket is consumed once.
 

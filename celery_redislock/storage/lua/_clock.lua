@@ -1,5 +1,6 @@
 -- Time and fencing tokens, both from Redis's own clock.
 
+local TOKEN_TTL = '604800000'
 local time, micros
 
 local function now_micros()
@@ -26,7 +27,7 @@ local function new_record(owner, about)
   local token, key = now_micros(), KEYS[2] .. 'token'
   local text = micros_text()
   local since = text:sub(1, -4)
-  local last = tonumber(redis.call('SET', key, text, 'PX', '604800000', 'GET'))
+  local last = tonumber(redis.call('SET', key, text, 'PX', TOKEN_TTL, 'GET'))
   if last and last >= token then
     token = last + 1
     text = string.format('%d', token)

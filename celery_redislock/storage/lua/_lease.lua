@@ -11,7 +11,6 @@ local lock, line, patience = KEYS[1], KEYS[1] .. ':line', KEYS[1] .. ':patience'
 local OWNER_LENGTH = 32
 -- Another client's release wakes nobody, so the first in line has to ask again.
 local FOREIGN_RECHECK = 50
--- A waiter's place is kept for its lease, but no longer than this.
 local LONGEST_PATIENCE = 15000
 
 local function outlive(key, ttl)
@@ -83,9 +82,11 @@ local function next_expiry(held)
   return soonest
 end
 
--- A place in the line is "<channel><owner>".
+-- A place in the line is "<channel><owner>". It is kept for the waiter's lease, up to a limit.
+local function place_ttl(lease) return math.min(lease, LONGEST_PATIENCE) end
+
 local function stand_in_line(place, arrival, ttl)
-  local wait_ttl = math.min(ttl, LONGEST_PATIENCE)
+  local wait_ttl = place_ttl(ttl)
   redis.call('ZADD', line, 'NX', arrival or now_micros(), place)
   redis.call('ZADD', patience, now() + wait_ttl, place)
   outlive(line, wait_ttl)
@@ -137,7 +138,7 @@ local function acquire(held, held_limit, owner, ttl, limit, about, channel, arri
 
   if channel ~= '' then stand_in_line(place, arrival, ttl) end
   -- Asking again also shows that the waiter is alive.
-  local heartbeat = math.min(ttl, LONGEST_PATIENCE) / 3
+  local heartbeat = place_ttl(ttl) / 3
   return nil, 'held', math.min(next_expiry(ahead < limit and held or {}) - now(), heartbeat)
 end
 

@@ -1,6 +1,6 @@
 -- Calls that have not started: claimed at publish, or parked.
 
-local parked, leaving = lock .. ':parked', lock .. ':leaving'
+local parked, leaving, latest = lock .. ':parked', lock .. ':leaving', lock .. ':latest'
 local tickets, bodies, outcomes = lock .. ':tickets', lock .. ':bodies', lock .. ':outcomes'
 
 local function claim_key(job) return lock .. ':queued:' .. job end
@@ -18,8 +18,8 @@ end
 local function leave_parked(ticket)
   redis.call('ZREM', parked, ticket.message)
   redis.call('SREM', joiners_key(ticket.job), ticket.message)
-  if redis.call('HGET', lock .. ':latest', ticket.job) == ticket.message then
-    redis.call('HDEL', lock .. ':latest', ticket.job)
+  if redis.call('HGET', latest, ticket.job) == ticket.message then
+    redis.call('HDEL', latest, ticket.job)
   end
 end
 

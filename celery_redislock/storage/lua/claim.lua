@@ -14,8 +14,9 @@ local key, only_asks = KEYS[1] .. ':queued:' .. ARGV[1], ARGV[4] ~= nil
 local claim = redis.call('HMGET', key, 'id', 'published', 'shared')
 local queued = claim[1]
 
+if only_asks and queued ~= ARGV[2] then return false end
 -- A request that was sent twice finds its own claim.
-if (queued == ARGV[2]) ~= only_asks then return false end
+if not only_asks and queued == ARGV[2] then return false end
 if queued and now() - claim[2] < tonumber(ARGV[3]) then
   if not claim[3] then redis.call('HSET', key, 'shared', 1) end
   return queued
@@ -46,8 +47,8 @@ if queued then
 end
 
 local held = holders()
--- This request timed out, and its call has started since.
-if copy_status(held, ARGV[2]) then return false end
+-- This request timed out, and its call has started or ended since.
+if redis.call('EXISTS', message_key(ARGV[2])) == 1 or running(held, ARGV[2]) then return false end
 
 local holder = held[1]
 if holder and not holder.stopped then

@@ -15,7 +15,7 @@
 --#include _calls
 
 local ticket, body = cjson.decode(ARGV[1]), ARGV[2]
-local message, latest = ticket.message, lock .. ':latest'
+local message = ticket.message
 local held = holders()
 local MOST_DEBOUNCES = 10
 

@@ -14,7 +14,7 @@ local STEP = 10000
 -- which spares a busy quorum this request.
 local ahead = now_micros() - now_micros() % STEP + STEP
 local floor = math.max(tonumber(redis.call('GET', floor_key)) or 0, tonumber(ARGV[3]), ahead)
-redis.call('SET', floor_key, string.format('%d', floor), 'PX', '604800000')
+redis.call('SET', floor_key, string.format('%d', floor), 'PX', TOKEN_TTL)
 
 local function confirmed(since)
   return string.format('%s %s %d %s', owner, ARGV[3], since, ARGV[4])

@@ -5,7 +5,7 @@
 -- Returns 1 if the permit was still the owner's, or the earlier request may have found so; else 0.
 
 local key = KEYS[1]
-local has_calls = redis.call('EXISTS', key .. ':line', key .. ':parked', key .. ':shared') > 0
+local has_calls = redis.call('EXISTS', key .. ':line', key .. ':tickets', key .. ':shared') > 0
 
 -- A mutex that nobody waits for needs none of what follows.
 if ARGV[2] == '1' and not has_calls then

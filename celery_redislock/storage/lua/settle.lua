@@ -1,16 +1,17 @@
 -- Changes a message's state outside a lease.
 --
 -- ARGV  1 job   2 message   3 action   4 milliseconds   5 who acts
---   end       it is about to get a final state without running, unless a copy has the say
---   end-copy  the same, for a message that the broker may deliver again
---   done      its result is stored
---   reopen    it went back to the broker
---   withdraw  it will never run
---   disown    the same, and its holder is being killed: that holder is nobody's duplicate now
---   unsent    its publish failed
---   decline   this worker cannot publish the offer, and leaves it to another
---   copied    it is published although it may also be parked
---   unwatch   the sweep need not give its shared run a result: it has one, or will store its own
+--   end            it is about to get a final state without running, unless a copy has the say
+--   end-copy       the same, for a message that the broker may deliver again
+--   done           its result is stored
+--   reopen         it went back to the broker
+--   withdraw       it will never run
+--   withdraw-copy  the same, and it leaves a record, in case its claim is still on its way
+--   disown         it will never end, and its holder, which is being killed, is nobody's duplicate
+--   unsent         its publish failed
+--   decline        this worker cannot publish the offer, and leaves it to another
+--   copied         it is published although it may also be parked
+--   unwatch        the sweep need not give its shared run a result: it has one, or will store one
 -- Returns {status, offers}. The status is 'finished', 'copy', 'ending', 'shared' or 'ok'.
 
 --#include _clock
@@ -48,6 +49,11 @@ function actions.withdraw()
   local is_shared = consume(job, message)
   if copied then finish_message(message, DAY) end
   return is_shared and 'shared'
+end
+
+actions['withdraw-copy'] = function()
+  note_message(message, 'withdrawn', 1)
+  return actions.withdraw()
 end
 
 function actions.disown()

@@ -1,4 +1,4 @@
--- A "latest" call is published without being parked, so newer calls may overtake it. From now on
+-- A "latest" call is on its way without a ticket, so newer calls may overtake it. From now on
 -- the record of the newest start is kept for a day, for it to be judged by.
 --
 -- ARGV  1 job

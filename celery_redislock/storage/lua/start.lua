@@ -40,6 +40,7 @@ local held, held_limit = holders()
 local ticket = load_ticket(message)
 
 -- Under "latest": when the newest call that has started was made, and its message.
+local LOST_REPLY_TTL = 30000
 local newest_key = lock .. ':newest:' .. job
 local sent = flags:find('l') and (ticket and ticket.sent or cjson.decode(ARGV[4]).sent)
 local newest = sent and redis.call('HMGET', newest_key, 'sent', 'message')
@@ -89,7 +90,7 @@ if sent and newest[2] ~= message then
   -- A publisher that could not ask Redis used its own clock, which may be ahead.
   redis.call('HSET', newest_key, 'sent', math.min(sent, now_micros() / 1000), 'message', message)
   -- Unless this message can return, or stamp.lua asked for longer, only a lost reply needs it.
-  outlive(newest_key, flags:find('r') and DAY or 30000)
+  outlive(newest_key, flags:find('r') and DAY or LOST_REPLY_TTL)
 end
 
 local is_shared = consume(job, message) or flags:find('w')
