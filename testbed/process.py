@@ -14,7 +14,7 @@ from typing_extensions import Self
 from testbed.resource import PROJECT_ROOT, Resource
 from testbed.waiting import wait_until
 
-START_TIMEOUT = 90
+START_TIMEOUT = 240
 
 # Leaves a guard in the new process group, then becomes the command. The guard's read returns
 # when the owner's end of the pipe closes, however the owner died, and it kills the group.

@@ -10,8 +10,6 @@ from weakref import WeakSet
 
 from cachetools import LRUCache
 
-from ..storage.failover import FailoverLink
-from ..storage.late import LateLink
 from ..storage.link import Link
 from ..storage.subscription import subscribe
 from ..values.errors import LockUnavailable
@@ -95,9 +93,8 @@ class LocalTier:
 
     def keep_listening(self) -> bool:
         # A former primary that lives on tells of no write, and only a link that is used finds out.
-        if isinstance(self._link, FailoverLink | LateLink):
-            with suppress(LockUnavailable):
-                self._link.server_of(self._channel)
+        with suppress(LockUnavailable):
+            self._link.server_of(self._channel)
         with self._mutex:
             self.ended = monotonic() > self._needed_until + _IDLE_EXIT
         return not self.ended

@@ -13,7 +13,7 @@ from redis.crc import key_slot
 from ..values.errors import LockUnavailable
 from .link import Keys, ScriptCall
 from .scripts import Script
-from .server import DEFAULT_TIMEOUT, RESEND_MARK, Server
+from .server import DEFAULT_TIMEOUT, Server
 from .slots import SlotMap, slot_tags
 from .wire import Command
 
@@ -141,9 +141,9 @@ class ClusterLink:
         keys, args = call
 
         def send(node: Server, asking: bool, again: bool) -> Any:
-            marked = (*args, RESEND_MARK) if again and script.resend_mark else args
+            marked = script.resent(args) if again else args
             if asking:
-                return _asking(node, (b"EVAL", script.source, len(keys), *keys, *marked), timeout)
+                return _asking(node, script.command(keys, marked, load=True), timeout)
             return node.run(script, keys, marked, timeout)
 
         return self._pursue(send, keys[0], node, error, started, timeout)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from ..values.errors import LockUnavailable
 from .link import Keys, ScriptCall
 from .scripts import Script
-from .server import DEFAULT_TIMEOUT, RESEND_MARK, Server
+from .server import DEFAULT_TIMEOUT, Server
 from .wire import Command
 
 #: A replaced primary takes writes until it is told, so its silence is not the only sign.
@@ -53,7 +53,7 @@ class FailoverLink:
         except LockUnavailable:
             if (heir := self._heir(server, timeout)) is None:
                 raise
-        return heir.run(script, keys, (*args, RESEND_MARK) if script.resend_mark else args, timeout)
+        return heir.run(script, keys, script.resent(args), timeout)
 
     def run_many(
         self, script: Script, calls: Sequence[ScriptCall], timeout: float | None = None

@@ -16,7 +16,7 @@ from ..forks import notice_fork, reset_now_and_after_fork
 from ..process import start_thread
 from .link import ScriptCall
 from .scripts import Script
-from .server import DEFAULT_TIMEOUT, RESEND_MARK, Server
+from .server import DEFAULT_TIMEOUT, Server
 from .wire import BROKEN, Wire, pack_command
 
 #: By server, its replies to the calls; or None if it did not give them.
@@ -169,12 +169,11 @@ class _Round:
 
     def _pack(self, load: bool, again: bool) -> bytes:
         script = self._script
-        packed: list[bytes] = []
-        mark = (RESEND_MARK,) if again and script.resend_mark else ()
-        for keys, args in self._calls:
-            head = (b"EVAL", script.source) if load and not packed else (b"EVALSHA", script.sha)
-            packed.append(pack_command((*head, len(keys), *keys, *args, *mark)))
-        return b"".join(packed)
+        calls = [(keys, script.resent(args) if again else args) for keys, args in self._calls]
+        return b"".join(
+            pack_command(script.command(keys, args, load and index == 0))
+            for index, (keys, args) in enumerate(calls)
+        )
 
     def _send(self, index: int, now: float) -> None:
         line, request = self._lines[index], self._request

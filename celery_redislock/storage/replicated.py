@@ -38,9 +38,8 @@ class ReplicatedStore(RedisStore):
     def _await_replicas(self, bid: Bid) -> None:
         server, needed = self.link.server_of(bid.keys[0]), self._min_replicas
         wait = max(min(int(bid.ttl) // 3, _LONGEST_WAIT_MS), 1)
-        keys, args = renewal(bid)
         # WAIT covers what its own connection has written, so a renewal goes first.
-        commands = [(b"EVAL", RENEW.source, len(keys), *keys, *args), (b"WAIT", needed, wait)]
+        commands = [RENEW.command(*renewal(bid), load=True), (b"WAIT", needed, wait)]
         renewed, confirmed = server.pipeline(commands, DEFAULT_TIMEOUT + wait / 1000)
         for reply in (renewed, confirmed):
             if type(reply) is ReplyError:

@@ -17,7 +17,6 @@ from .wire import BROKEN, TIMED_OUT, Command, Connector, Wire, open_wire, pack_c
 
 DEFAULT_TIMEOUT = 2.0
 MOST_CONNECTIONS = 32
-RESEND_MARK = b"again"
 _KEY_COUNTS = (b"0", b"1", b"2", b"3")
 
 
@@ -39,9 +38,9 @@ class Server:
         self._turnstile_moved_at = 0.0
 
     def run(self, script: Script, keys: Keys, args: Command, timeout: float | None = None) -> Any:
-        command = (b"EVALSHA", script.sha, _KEY_COUNTS[len(keys)], *keys, *args)
-        marked = command if script.resend_mark else None
-        reply = self._exchange(pack_command(command), 1, timeout, marked)[0]
+        # As `script.command`, without the call and the int: every acquisition comes this way.
+        command = (b"EVALSHA", script.sha, _KEY_COUNTS[len(keys)]) + keys + args  # noqa: RUF005
+        reply = self._exchange(pack_command(command), 1, timeout, script, command)[0]
         if type(reply) is ReplyError:
             reply = self._recover(script, [(keys, args)], [reply], timeout)[0]
             if isinstance(reply, LockUnavailable):
@@ -51,7 +50,7 @@ class Server:
     def run_many(
         self, script: Script, calls: Sequence[ScriptCall], timeout: float | None = None
     ) -> list[Any]:
-        commands = [(b"EVALSHA", script.sha, len(keys), *keys, *args) for keys, args in calls]
+        commands = [script.command(keys, args) for keys, args in calls]
         try:
             return self._recover(script, calls, self.pipeline(commands, timeout), timeout)
         except LockUnavailable as error:
@@ -99,11 +98,16 @@ class Server:
         return open_wire(self._connect, timeout)
 
     def _exchange(
-        self, request: bytes, count: int, timeout: float | None, marked: Command | None = None
+        self,
+        request: bytes,
+        count: int,
+        timeout: float | None,
+        script: Script | None = None,
+        command: Command = (),
     ) -> list[Any]:
         """An idle connection may have gone stale, so a failure on one gets a second try.
 
-        `marked` is the command, if that second try has to say that it is one.
+        A script's command may have to say that it is one.
         """
         notice_fork()
         limit = timeout or DEFAULT_TIMEOUT
@@ -124,8 +128,8 @@ class Server:
         else:
             self._idle.append(wire)
             return replies
-        if marked is not None:
-            request = pack_command((*marked, RESEND_MARK))
+        if script is not None:
+            request = pack_command(script.resent(command))
         return self._exchange(request, count, timeout)
 
     def _spare_wire(self, timeout: float) -> tuple[Wire, bool]:
@@ -167,14 +171,7 @@ class Server:
             i for i in failed if "NOSCRIPT" in str(replies[i]) or "READONLY" in str(replies[i])
         ]
         if again:
-            # The first call loads the script: EVAL is allowed where SCRIPT LOAD may not be.
-            commands: list[Command] = [
-                (*head, len(calls[index][0]), *calls[index][0], *calls[index][1])
-                for index in again
-                for head in [
-                    (b"EVAL", script.source) if index == again[0] else (b"EVALSHA", script.sha)
-                ]
-            ]
+            commands = [script.command(*calls[index], load=index == again[0]) for index in again]
             for index, reply in zip(again, self.pipeline(commands, timeout), strict=True):
                 replies[index] = reply
         for index in failed:

@@ -9,7 +9,7 @@ from .layout import Layout
 from .link import Keys, Link, ScriptCall
 from .records import Answer, Bid, Closing, Holder, Offer, Released, Snapshot
 from .scripts import Script
-from .server import RESEND_MARK, Server
+from .server import Server
 from .wire import Command
 
 ACQUIRE = Script("acquire")
@@ -99,7 +99,7 @@ def release_request(bid: Bid, closing: Closing | None, again: bool) -> tuple[Scr
     if closing is not None and bid.call is not None:
         writes_records = closing.message_state or closing.period
         script, args = END, args + bid.call[:2] + (closing if writes_records else closing[:1])
-    return script, (*args, RESEND_MARK) if again else args
+    return script, script.resent(args) if again else args
 
 
 def parse_release(keys: Keys, reply: Any) -> Released:

@@ -33,7 +33,7 @@ class _Owners:
         try:
             return self._unused.pop()
         except IndexError:
-            owner, *self._unused = os.urandom(16 * 64).hex(" ", 16).encode().split()
+            owner, *self._unused = os.urandom(16 * 256).hex(" ", 16).encode().split()
             return owner
 
 
