@@ -87,7 +87,8 @@ def stable_bytes(value: Any) -> bytes:
 
 def digest(*parts: bytes) -> str:
     """128 bits of SHA-256 over the parts, each behind its length."""
-    pieces: list[bytes] = []
+    state = sha256()
     for part in parts:
-        pieces += b"%d:" % len(part), part
-    return sha256(b"".join(pieces)).hexdigest()[:32]
+        state.update(b"%d:" % len(part))
+        state.update(part)  # Not joined first: a part may be megabytes long.
+    return state.hexdigest()[:32]
