@@ -61,11 +61,13 @@ import os
 import secrets
 import signal
 import socket
+import sys
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from celery_redislock.timing.interrupts import LockInterrupt
 from testbed import RabbitMQ, RedisServer
 from tests.support import Journal
 from tests.support.celery_setup import live_setups, local_setup
@@ -101,6 +103,18 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "redis_server" in getattr(item, "fixturenames", ()):
         item.add_marker("shared_redis")
+
+
+@pytest.fixture(autouse=True)
+def _swallowed_interrupts_are_dropped(monkeypatch):
+    """As without pytest. It keeps one that lands in a finalizer, so no second would be sent."""
+    report = sys.unraisablehook
+
+    def hook(unraisable):
+        if not issubclass(unraisable.exc_type, LockInterrupt):
+            report(unraisable)
+
+    monkeypatch.setattr(sys, "unraisablehook", hook)
 
 
 @pytest.fixture(scope="session")

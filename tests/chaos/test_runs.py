@@ -61,7 +61,10 @@ def test_a_lock_without_the_owner_check_is_caught(tmp_path, monkeypatch):
     copy = sabotaged(tmp_path, NO_OWNER_CHECK, "release", "end")
     arguments = "--tasks queue-late --calls 24 --rate 2 --long 1 --faults 8 --kinds pause_worker"
 
-    done = chaos(arguments, tmp_path, monkeypatch, copy)
+    # Harm needs a late release to meet a successor that is not paused. Most runs have that.
+    for seed in range(1, 6):
+        if (done := chaos(f"{arguments} --seed {seed}", tmp_path, monkeypatch, copy)).returncode:
+            break
 
     assert done.returncode == 1
     # The successor's lock is taken from it. It may be interrupted before a third call starts.
