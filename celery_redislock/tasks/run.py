@@ -188,7 +188,7 @@ class _Run:
             closing = closing._replace(message_state="ending", message_ttl=call.options.lease_ms)
         elif call.delivery.header.get("ticket"):
             closing = closing._replace(message_state="done", message_ttl=_TICKET_RECORD_TTL)
-        if self._period and (not lease.lost or call.options.on_lost == "continue"):
+        if not lease.lost or call.options.on_lost == "continue":
             closing = self.with_period(closing)
         released = call.keeper.release(lease, closing)
         if released.wants_outcome:

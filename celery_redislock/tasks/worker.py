@@ -103,8 +103,8 @@ def _after_task(task: Any, task_id: str, state: str | None, **_: Any) -> None:
     delivered_call.set(None)
     if call is not None:
         call.after_result(state)
-    never_reached_redis = call is None or not call.accounted
-    if never_reached_redis or (call and call.was_published_for_another_key()):
+    # A call that is not accounted for has failed before it reached Redis.
+    if call is None or not call.accounted or call.was_published_for_another_key():
         withdraw(task.app, request.headers, task_id)
 
 

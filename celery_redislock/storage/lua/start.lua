@@ -17,17 +17,18 @@
 --#include _clock
 
 local key, owner, job, message, flags = KEYS[1], ARGV[1], ARGV[6], ARGV[7], ARGV[8]
-local period = flags ~= '' and flags:find('p') and redis.call('GET', key .. ':period:' .. job) or false
+local has_period = flags:find('p')
+local period = has_period and redis.call('GET', key .. ':period:' .. job) or false
 
 -- An untouched mutex, and a message that nobody shares, need none of what follows.
 if ARGV[3] == '1' and redis.call('EXISTS', key, key .. ':line', key .. ':tickets', key .. ':message:' .. message) == 0 then
   local queued = key .. ':queued:' .. job
   local claim = redis.call('HMGET', queued, 'id', 'shared')
-  if not claim[2] and (flags == '' or not flags:find('[wl]')) then
+  if not claim[2] and not flags:find('[wl]') then
     local token, record = new_record(owner, ARGV[4])
     redis.call('SET', key, record, 'PX', ARGV[2])
     if claim[1] == message then redis.call('DEL', queued) end
-    if flags == '' or not flags:find('p') then return token end
+    if not has_period then return token end
     return { 'granted', token, {}, now(), period }
   end
 end
