@@ -1,6 +1,5 @@
 """One call on its way to the broker."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ..process import logger
@@ -9,20 +8,19 @@ from ..values.errors import LockUnavailable
 from . import reports
 from .declaration import Target
 from .headers import CALL_HEADER, LOCK_HEADER, CallHeader, new_message, new_task_id
+from .sending import Send, send_quickly
 from .settling import settle
 
-#: Celery's own `apply_async`.
-Send = Callable[..., Any]
-
 _NOT_PLAIN = ("task_id", "link", "link_error", "countdown", "eta", "chord", "group_id", "retries")
+_OWN_PRODUCER = ("producer", "publisher", "connection")
 
 
 class Outgoing:
-    __slots__ = ("_send", "args", "header", "keys", "kwargs", "options", "plain", "target", "task")
-
     #: Set once it is known that Redis will be asked about the call.
     target: Target
     keys: Keys
+    #: Its arguments fit the task, and the app leaves publishing to Celery.
+    is_ordinary = False
 
     def __init__(
         self, task: Any, send: Send, args: Any, kwargs: Any, options: dict[str, Any]
@@ -45,10 +43,17 @@ class Outgoing:
     def overrides(self) -> Any:
         return None if self.plain else (self.options.get("headers") or {}).get(LOCK_HEADER)
 
+    @property
+    def may_borrow_producer(self) -> bool:
+        return self.is_ordinary and not any(map(self.options.get, _OWN_PRODUCER))
+
     def send(self, **extra: Any) -> Any:
         headers = {**(self.options.get("headers") or {}), CALL_HEADER: self.header}
         options = {**self.options, **extra, "task_id": self.header["id"], "headers": headers}
-        result = self._send(self.args, self.kwargs, **options)
+        if self.may_borrow_producer and "producer" not in extra:
+            result = send_quickly(self.task.app, self._send, self.args, self.kwargs, options)
+        else:
+            result = self._send(self.args, self.kwargs, **options)
         result.deduplicated = False
         return result
 

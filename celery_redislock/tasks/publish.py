@@ -21,9 +21,10 @@ from .declaration import Declaration, Target
 from .envelope import DivertingProducer, Envelope
 from .hand_off import hand_off
 from .headers import LOCK_HEADER
-from .outgoing import Outgoing, Send
+from .outgoing import Outgoing
 from .parking import park
 from .policies import POLICIES
+from .sending import BorrowingProducer, Send, publishes_as_celery_does
 from .shared_result import ShareableResult, SharedResult
 
 _TIMEOUT = 1.0
@@ -77,6 +78,7 @@ class Publisher:
         if calls is None or target is None or monotonic() < self._ask_again_at:
             return call.send()
         call.target, call.keys = target, keeper.store.keys(target.name)
+        call.is_ordinary = self._publishes_as_celery_does
         shares = plain and not by_holder and self._shares(options, latest)
         if policy.parks_as and by_holder and continues:
             return self._park(call, front=True)
@@ -128,7 +130,8 @@ class Publisher:
         job = call.target.job
         queued = calls.claim(call.keys, job, task_id, self._lease_ms, _TIMEOUT, only_ask=True)
         if queued is not None and queued.may_be_lost:
-            _send_again(call, task_id, producer=None, connection=None, add_to_parent=False)
+            call.options |= {"producer": None, "connection": None, "add_to_parent": False}
+            _send_again(call, task_id)
         return queued is not None
 
     def _park(self, call: Outgoing, front: bool = False) -> Any:
@@ -158,7 +161,11 @@ class Publisher:
                 reports.contended(task, header["id"], name, parked.holders, "park", "is parked")
             return not merged_into
 
-        with task.app.producer_or_acquire(call.options.get("producer")) as producer:
+        with (
+            BorrowingProducer(task.app)
+            if call.may_borrow_producer
+            else task.app.producer_or_acquire(call.options.get("producer"))
+        ) as producer:
             if connection := call.options.get("connection"):  # Celery prefers it to a producer.
                 producer = task.app.amqp.Producer(connection, auto_declare=False)
             result = call.send(producer=DivertingProducer(producer, divert), connection=None)
@@ -191,6 +198,10 @@ class Publisher:
         return result
 
     @cached_property
+    def _publishes_as_celery_does(self) -> bool:
+        return publishes_as_celery_does(self._task)
+
+    @cached_property
     def _shareable_result_class(self) -> type[ShareableResult]:
         return type("AsyncResult", (ShareableResult, self._task.app.AsyncResult), {})
 
@@ -214,19 +225,19 @@ def _mark_continuation(call: Outgoing, target: Target | None) -> bool:
     return True
 
 
-def _send_claimed(call: Outgoing, **extra: Any) -> Any:
+def _send_claimed(call: Outgoing) -> Any:
     call.header.update({"lock": call.target.name, "job": call.target.job, "shareable": True})
     try:
-        return call.send(**extra)
+        return call.send()
     except BaseException as error:
         call.give_up(error)
         raise
 
 
-def _send_again(call: Outgoing, task_id: str, **extra: Any) -> None:
+def _send_again(call: Outgoing, task_id: str) -> None:
     """Publishes the call as the queued duplicate. If both arrive, the worker drops the later."""
     call.header = {"id": task_id, "message": task_id}
     why = "has had it queued for a lease without a start"
     reports.log(call.task, task_id, "is published again", call.target.name, why)
     # Without a backend, the discarded result cannot unsubscribe those who wait for its id.
-    _send_claimed(call, **extra).backend = None
+    _send_claimed(call).backend = None
