@@ -85,9 +85,12 @@ def stable_bytes(value: Any) -> bytes:
     return stable_bytes(json.loads(text)) if text[0] == '"' else text.encode()
 
 
+_EMPTY_SHA256 = sha256()  # A copy spares OpenSSL its search for the algorithm.
+
+
 def digest(*parts: bytes) -> str:
     """128 bits of SHA-256 over the parts, each behind its length."""
-    state = sha256()
+    state = _EMPTY_SHA256.copy()
     for part in parts:
         state.update(b"%d:" % len(part))
         state.update(part)  # Not joined first: a part may be megabytes long.
