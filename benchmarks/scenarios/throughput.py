@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.harness import FLOOR, OURS, Bench, one_core, payload
 from benchmarks.peers import PLUGINS, REDIS_LOCK
 from benchmarks.rows import Row, Samples, Target, figures
-from benchmarks.tasks import BARE, ONCE_PER, PLAIN, POLICIES, Tasks, open_tasks
+from benchmarks.tasks import BARE, ONCE_PER, PLAIN, POLICIES, ROUND_TRIPS, Tasks, open_tasks
 
 OTHER_POOLS = ("solo", "threads", "gevent", "eventlet")
 #: With a limit, some pools sleep for up to a second between batches, and that is all one sees.
@@ -25,16 +25,18 @@ _numbers = itertools.count()
 
 
 def prefork(bench: Bench) -> Iterator[Row]:
-    with _workers(bench, "prefork") as sides:
-        rates = _measure(bench, sides, (OURS, *PEERS, FLOOR, PLAIN), count=150, rounds=15)
-        yield Row("Tasks, prefork", "/s", *rates, against=PLUGINS, target=Target(ratio=1))
-        yield Row("Tasks, prefork, against a plain task", "/s", *rates, against=[PLAIN])
-        name = "Tasks, prefork: time added to a plain task"
-        added = _added(rates[0]), _added(rates[1])
-        yield Row(name, "s", *added, against=[REDIS_LOCK], target=Target(ratio=2))
+    rates = _measure_on_several_workers(bench, (OURS, *PEERS, FLOOR, PLAIN, ROUND_TRIPS))
+    yield Row("Tasks, prefork", "/s", *rates, against=PLUGINS, target=Target(ratio=1))
+    yield Row("Tasks, prefork, against a plain task", "/s", *rates, against=[PLAIN])
+    name = "Tasks, prefork: time added to a plain task"
+    added = _added(rates[0]), _added(rates[1])
+    yield Row(name, "s", *added, against=[REDIS_LOCK], target=Target(ratio=2))
+    alone = [{OURS: times[ROUND_TRIPS], REDIS_LOCK: times[REDIS_LOCK]} for times in added]
+    yield Row("Tasks, prefork: time that the round trips alone add", "s", alone[0], alone[1])
 
+    with _workers(bench, "prefork") as sides:
         variants = (*POLICIES, ONCE_PER)
-        rates = _measure(bench, sides, (*variants, *PEERS), count=150, rounds=5)
+        rates = _measure(bench, sides, (*variants, *PEERS), count=60, rounds=11)
         for variant in variants:
             option = variant if variant == ONCE_PER else f'on_locked="{variant}"'
             pinned, unpinned = ({**samples, OURS: samples[variant]} for samples in rates)
@@ -48,7 +50,7 @@ def prefork(bench: Bench) -> Iterator[Row]:
 def pools(bench: Bench) -> Iterator[Row]:
     for pool in OTHER_POOLS:
         with _workers(bench, pool) as sides:
-            rates = _measure(bench, sides, (OURS, *PEERS, FLOOR), count=120, rounds=5)
+            rates = _measure(bench, sides, (OURS, *PEERS, FLOOR), count=60, rounds=9)
             yield Row(f"Tasks, {pool}", "/s", *rates)
 
 
@@ -77,7 +79,7 @@ def distant_locks(bench: Bench) -> Iterator[Row]:
 def _workers(
     bench: Bench, pool: str, callers_url: str = "", workers_url: str | None = None
 ) -> Iterator[Sides]:
-    """The other sides have a worker of their own, so that they do not pay for our signals."""
+    """The other sides have a worker of their own, so that they do not pay for our hooks."""
     with (
         open_tasks(bench, locks_url=callers_url) as ours,
         open_tasks(bench, bench.redis.url_for(db=1), callers_url) as others,
@@ -86,13 +88,26 @@ def _workers(
     ):
         own = {side: ours.by_arguments[side] for side in (OURS, ONCE_PER, *POLICIES)}
         own[_PLAIN_BESIDE_OURS] = ours.by_arguments[PLAIN]
-        theirs = {side: others.by_arguments[side] for side in (PLAIN, *PLUGINS)}
+        theirs = {side: others.by_arguments[side] for side in (PLAIN, ROUND_TRIPS, *PLUGINS)}
         theirs |= {REDIS_LOCK: others.by_key[REDIS_LOCK], FLOOR: others.by_arguments[BARE]}
         yield {
             side: partial(_rate, tasks, task)
             for tasks, chosen in ((ours, own), (others, theirs))
             for side, task in chosen.items()
         }
+
+
+def _measure_on_several_workers(bench: Bench, names: Sequence[str]) -> tuple[Samples, Samples]:
+    """Two starts of one worker differ by as much as two sides do."""
+    pinned: dict[str, list[float]] = {name: [] for name in names}
+    unpinned: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(bench.size(4, quick=1)):
+        with _workers(bench, "prefork") as sides:
+            rates = _measure(bench, sides, names, count=60, rounds=12)
+        for name in names:
+            pinned[name] += rates[0][name]
+            unpinned[name] += rates[1][name]
+    return pinned, unpinned
 
 
 def _measure(
@@ -102,7 +117,12 @@ def _measure(
     count, data = bench.size(count, quick=3), payload(size)
     for name in names:
         sides[name](min(count, 40), data)
-    turns = {name: partial(sides[name], count, data) for name in names}
+
+    def turn(name: str) -> float:
+        sides[name](count // 10 + 1, data)  # Or the worker that idles longer would start colder.
+        return sides[name](count, data)
+
+    turns = {name: partial(turn, name) for name in names}
     with one_core():
         pinned = bench.take_turns(turns, rounds)
     return pinned, bench.take_turns(turns, max(rounds // 2, 3))
