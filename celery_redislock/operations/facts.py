@@ -9,7 +9,7 @@ from ..storage.records import Holder, Snapshot
 
 @dataclass(frozen=True, slots=True)
 class HolderInfo:
-    """A plain `Lock` has no task. Another client's `SET` has nothing but `lease_left`."""
+    """A plain `Lock` has no task. Another client's key has nothing but `lease_left`."""
 
     task: str | None
     task_id: str | None

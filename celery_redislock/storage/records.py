@@ -57,7 +57,7 @@ class Bid:
 
 @dataclass(frozen=True, slots=True)
 class Holder:
-    """A holder as others see it. One that is another client's plain SET has no details."""
+    """A holder as others see it. One that is another client's key has no details."""
 
     owner: str | None = None
     token: int | None = None

@@ -73,7 +73,7 @@ class Store(Protocol):
     def inspect_many(self, locks: Sequence[Keys], tickets: int = 0) -> list[Snapshot]: ...
 
     def stop(self, keys: Keys, owners: Sequence[str], force: bool = False) -> list[Holder]:
-        """Ends those holders' leases. The owner "" is another client's plain SET."""
+        """Ends those holders' leases. The owner "" is another client's key."""
 
     def broadcasters(self) -> Sequence[Callable[[], Server]]:
         """Where to listen, so as to hear every wake-up."""

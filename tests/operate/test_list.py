@@ -62,11 +62,16 @@ def test_waiters_are_counted(app, locks):
         assert locks_command(app, "list").output.endswith("  1\n")
 
 
-def test_another_clients_key_is_listed_as_such(app, redis_client):
-    redis_client.set("redislock:{theirs}", "secret-value")
-    output = locks_command(app, "list").output
-    assert "(another client)" in output and "no expiry" in output
-    assert "secret-value" not in output
+@pytest.mark.parametrize("write", [["SET"], ["RPUSH"], ["SADD"], ["HSET", "field"]], ids=" ".join)
+def test_another_clients_key_is_listed_as_such(app, redis_client, write):
+    key = "redislock:{theirs}"
+    redis_client.execute_command(write[0], key, *write[1:], "1 secret-value")
+    before = redis_client.dump(key)
+    for arguments in (["list"], ["show", "theirs"]):
+        output = locks_command(app, *arguments).output
+        assert redis_client.dump(key) == before
+        assert "(another client)" in output and "no expiry" in output
+        assert "secret-value" not in output
 
 
 def test_cache_entries_are_not_locks(app):
@@ -202,9 +207,6 @@ def test_a_key_that_is_not_text_hides_no_other_lock(app, locks, redis_client):
 
 RECORD = "a" * 32 + " 1 1 "
 DAMAGE = {
-    "list": [("RPUSH", "", "secret")],
-    "set": [("SADD", "", "secret")],
-    "hash": [("HSET", "", "field", "secret")],
     "cut record": [("SET", "", RECORD + '{"task": "secret')],
     "binary record": [("SET", "", RECORD.encode() + b'{"task": "\xff"}')],
     "endless time": [("SET", "", "a" * 32 + f" 1 {'9' * 400} {{}}")],
@@ -250,7 +252,7 @@ def test_a_damaged_lock_on_a_quorum_hides_no_other(app_on, monkeypatch):
     with RedisServer() as first, RedisServer() as second, RedisServer() as third:
         for server in (first, second, third):
             fill(server.client, 2)
-            damage(server.client, "bad", "list")
+            damage(server.client, "bad", "parked string")
         listed = list_locks(app_on([first.url, second.url, third.url]))
     assert [lock.unreadable for lock in listed] == [True, False, False]
 

@@ -150,11 +150,13 @@ def test_a_holder_that_never_lets_go_is_reported(locks):
         assert release_lock(locks, "a").outcome == "expired"
 
 
-def test_another_clients_key_needs_force(app, redis_client):
-    redis_client.set("redislock:{theirs}", "x")
+@pytest.mark.parametrize("write", [["SET"], ["RPUSH"], ["HSET", "field"]], ids=" ".join)
+def test_another_clients_key_needs_force(app, redis_client, write):
+    redis_client.execute_command(write[0], "redislock:{theirs}", *write[1:], "1 x")
+    before = redis_client.dump("redislock:{theirs}")
     refused = locks_command(app, "release", "theirs", "--yes")
     assert refused.exit_code == 1 and "--force" in refused.output
-    assert redis_client.get("redislock:{theirs}") == b"x"
+    assert redis_client.dump("redislock:{theirs}") == before
     assert locks_command(app, "release", "theirs", "--yes", "--force").exit_code == 0
     assert not redis_client.exists("redislock:{theirs}")
 

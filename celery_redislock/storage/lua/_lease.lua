@@ -17,35 +17,48 @@ local function outlive(key, ttl)
   redis.call('PEXPIRE', key, math.max(redis.call('PTTL', key), ttl))
 end
 
+-- Anything but a holder's record is another client's, and has no owner.
 local function parse(record, expires)
-  local owner, mark, token, rest = string.match(record, '^(%x+)([ !])(%d+) (%d+ {.*)$')
+  local owner, mark, token, rest = string.match(record, '^([0-9a-f]+)([ !])(%d+) (%d+ {.*)$')
   return {
     record = record, expires = expires,
-    owner = owner, stopped = mark == '!', token = token, rest = rest,
+    owner = owner and #owner == OWNER_LENGTH and owner or nil,
+    stopped = mark == '!', token = token, rest = rest,
   }
+end
+
+-- The live and lapsed entries and the limit; or nothing, unless the whole hash is a semaphore.
+local function read_semaphore()
+  local limit = tonumber(redis.call('HGET', lock, 'limit'))
+  if not limit then return end
+  local fields, live, lapsed = redis.call('HGETALL', lock), {}, {}
+  for i = 1, #fields, 2 do
+    if fields[i] ~= 'limit' then
+      local expires, record = string.match(fields[i + 1], '^(%d+) (.*)$')
+      local holder = record and parse(record, tonumber(expires))
+      if not holder or holder.owner ~= fields[i] then return end
+      table.insert(holder.expires > now() and live or lapsed, holder)
+    end
+  end
+  if #live + #lapsed > 0 then return live, lapsed, limit end
 end
 
 -- The live holders, and the limit that they entered under. A mutex is a string, so that it
 -- excludes any client's SET NX; a semaphore is a hash of "<expires> <record>" by owner.
+-- Any other data counts as another client's mutex, and is left as it is.
 local function holders()
   local kind = redis.call('TYPE', lock).ok
   if kind == 'none' then return {} end
-  if kind == 'string' then
-    return { parse(redis.call('GET', lock), now() + redis.call('PTTL', lock)) }, 1
-  end
-  local fields, live, limit = redis.call('HGETALL', lock), {}, nil
-  for i = 1, #fields, 2 do
-    local expires, record = string.match(fields[i + 1], '^(%d+) (.*)$')
-    if fields[i] == 'limit' then
-      limit = tonumber(fields[i + 1])
-    elseif tonumber(expires) > now() then
-      live[#live + 1] = parse(record, tonumber(expires))
-    else
-      redis.call('HDEL', lock, fields[i])
+  if kind == 'hash' then
+    local live, lapsed, limit = read_semaphore()
+    if live then
+      for _, holder in ipairs(lapsed) do redis.call('HDEL', lock, holder.owner) end
+      if #live == 0 then redis.call('DEL', lock) end
+      return live, limit
     end
   end
-  if #live == 0 then redis.call('DEL', lock) end
-  return live, limit
+  local record = kind == 'string' and redis.call('GET', lock) or ''
+  return { parse(record, now() + redis.call('PTTL', lock)) }, 1
 end
 
 local function write_holder(owner, record, ttl, limit)
