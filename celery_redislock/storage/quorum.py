@@ -139,7 +139,7 @@ class QuorumStore:
         for server in self.links:
             server.close()
 
-    def _vote(self, bid: Bid, is_first: bool) -> tuple[int | Answer, bool]:
+    def _vote(self, bid: Bid, is_first: bool, last_try: bool = False) -> tuple[int | Answer, bool]:
         """The merged answer, and whether it is a refusal that no majority agrees on."""
         script, args = bid_request(bid)
         rank: Command = (bid.arrival,) if bid.channel else ()
@@ -150,7 +150,13 @@ class QuorumStore:
         tokens = [answer.number for answer in answers.values() if answer.status == "granted"]
         finished = next((each for each in answers.values() if each.status == "finished"), None)
         if len(tokens) >= self._tally.majority and finished is None:
-            return self._win(bid, max(tokens), answers, is_first), False
+            if (grant := self._win(bid, max(tokens), answers, is_first)) is not None:
+                return grant, False
+            # Too few grants are left, so a refusal decides. It may have come too late to be heard.
+            if len(tokens) == len(answers):
+                if last_try:
+                    raise self._no_majority("a server took its grant back or fell silent")
+                return self._vote(bid, is_first=False, last_try=True)
 
         if tokens or len(answers) < len(replies):  # A server that has not answered may still grant.
             undo = bid.keys, (bid.owner, bid.ttl, bid.channel, next(_sequence), *rank)
@@ -161,24 +167,26 @@ class QuorumStore:
 
     def _win(
         self, bid: Bid, token: int, answers: dict[int, Answer], is_first: bool
-    ) -> int | Answer:
+    ) -> int | Answer | None:
+        """The grant, or None if a majority answers and too few of them confirm it."""
         all_agree = all((a.status, a.number) == ("granted", token) for a in answers.values())
         # An earlier vote's undo may still be on its way, and only a confirmation stops it.
-        if not (is_first and all_agree):
-            self._confirm(bid, token)
+        if not (is_first and all_agree) and not self._confirm(bid, token):
+            return None
         for server, answer in answers.items():
             if answer.status != "granted":
                 self._take(server, [(bid, token)], _CLEANUP_TIMEOUT)
         grant = with_records(Answer("granted", token), answers.values())
         return grant if grant.now else token
 
-    def _confirm(self, bid: Bid, token: int) -> None:
+    def _confirm(self, bid: Bid, token: int) -> bool:
         """A token is only handed out once it is the floor on a majority."""
         replies, problem = self._fanout.ask(
             CONFIRM, [_confirmation(bid, token)], None, self._tally.is_confirmed
         )
-        if not self._tally.is_confirmed(replies):
-            raise self._no_majority(problem or "a server took its grant back or fell silent")
+        if problem:
+            raise self._no_majority(problem)
+        return self._tally.is_confirmed(replies)
 
     def _take(self, server: int, held: Sequence[tuple[Bid, int]], timeout: float) -> None:
         """Taking a server that lacks a held lock lets it outlive another server's failure."""

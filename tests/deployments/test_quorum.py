@@ -9,7 +9,7 @@ from celery_redislock import LockConfigError, LockLost, Locks, LockUnavailable
 from celery_redislock.storage import fanout
 from celery_redislock.storage.fanout import Fanout
 from celery_redislock.storage.quorum import CONFIRM, UNDO
-from celery_redislock.storage.store import RENEW
+from celery_redislock.storage.store import ACQUIRE, RENEW
 from testbed import FaultyProxy, RedisServer, wait_until
 from tests.locks.helpers import (
     SAFE_LEASE,
@@ -161,6 +161,60 @@ def test_a_holder_takes_a_server_that_came_free_during_its_bid(
     with new_locks().lock("a", renew=False) as lock:
         wait_until(lambda: all(holding(servers)), 10)
         assert {int(server.client.get(KEY).split()[1]) for server in servers} == {lock.token}
+
+
+@pytest.fixture(params=["refusal heard", "refusal late"])
+def stalling_locks(request, servers, new_locks, after, monkeypatch):
+    """Two servers grant the next bid and the third refuses. Then `stalled` hang."""
+
+    def prepare(*stalled):
+        locks, pending = new_locks(), list(stalled)
+
+        def stall(*_):
+            if pending:
+                servers[2].thaw()
+                monkeypatch.setattr(fanout, "_COURTESY", 0.005)
+                monkeypatch.setattr(fanout, "_PATIENCE", 0.5)
+            while pending:
+                pending.pop().freeze()
+
+        servers[2].client.set(KEY, "another", px=60_000)
+        if request.param == "refusal heard":
+            monkeypatch.setattr(fanout, "_COURTESY", 30)
+        else:
+            servers[2].freeze()
+        after(ACQUIRE, stall)
+        return locks
+
+    return prepare
+
+
+def test_a_first_bid_waits_when_a_granting_server_falls_silent(servers, stalling_locks):
+    waiter = in_thread(take_turn, stalling_locks(servers[1]), "a")
+    wait_until(lambda: waiter.done() or servers[0].client.exists(f"{KEY}:line"))
+    assert not waiter.done(), waiter.result()
+    servers[2].client.delete(KEY)
+    assert waiter.result(30)
+
+
+def test_a_bid_that_does_not_wait_is_then_refused_and_undone(servers, stalling_locks):
+    assert not is_free(stalling_locks(servers[1]), "a")
+    servers[1].thaw()
+    wait_until(lambda: holding(servers) == [0, 0, 1], 10)
+
+
+def test_a_first_bid_does_not_wait_when_a_majority_falls_silent(servers, stalling_locks):
+    waiter = in_thread(take_turn, stalling_locks(*servers[:2]), "a")
+    with pytest.raises(LockUnavailable, match=r"no majority.*timed out"):
+        waiter.result(30)
+
+
+def test_grants_that_keep_vanishing_do_not_pass_for_a_holder(servers, new_locks, after):
+    servers[2].stop()
+    servers[0].client.set("redislock:token", 5 * 10**15)  # Tokens that differ need confirming.
+    after(ACQUIRE, lambda *_: servers[0].client.delete(KEY))
+    with pytest.raises(LockUnavailable, match="took its grant back"):
+        is_free(new_locks(), "a")
 
 
 def test_a_server_that_wakes_up_late_keeps_no_grant(servers, new_locks):
