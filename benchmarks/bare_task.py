@@ -1,6 +1,7 @@
 """The floor of a locked task: our three scripts on a bare socket, and nothing else.
 
-It has no lease to renew, no interrupt, no policy and no header, and it handles no failure.
+It publishes with our producer. It has no lease to renew, no interrupt, no policy and no header,
+and it handles no failure.
 """
 
 import hashlib
@@ -17,13 +18,13 @@ from celery_redislock.storage.calls import CLAIM
 from celery_redislock.storage.scripts import Script
 from celery_redislock.storage.store import END, START
 from celery_redislock.storage.wire import pack_command
-from celery_redislock.tasks.sending import send_quickly
+from celery_redislock.tasks.producer import BorrowingProducer
 
 _JOB, _LEASE = b"0" * 32, b"30000"
 
 
-def bare_task(locks_url: str, work: Callable[..., None], quickly: bool) -> tuple[Any, type]:
-    """A bound task's body, and its base class. `quickly` publishes as we do."""
+def bare_task(locks_url: str, work: Callable[..., None]) -> tuple[Callable[..., None], type]:
+    """A bound task's body, and its base class."""
 
     # A pool, because threads and greenlets cannot share a socket.
     idle: list[BareSocket] = []
@@ -49,10 +50,8 @@ def bare_task(locks_url: str, work: Callable[..., None], quickly: bool) -> tuple
         def apply_async(self, args: Any, kwargs: Any) -> Any:
             task_id = os.urandom(16).hex()
             run(CLAIM, _lock(args, kwargs), _JOB, task_id, _LEASE)
-            if quickly:
-                options = {"task_id": task_id}
-                return send_quickly(self.app, super().apply_async, args, kwargs, options)
-            return super().apply_async(args, kwargs, task_id)
+            with BorrowingProducer(self.app) as producer:
+                return super().apply_async(args, kwargs, task_id, producer)
 
     def body(task: Any, *args: Any, **kwargs: Any) -> None:
         lock, owner, message = _lock(args, kwargs), os.urandom(16).hex(), task.request.id

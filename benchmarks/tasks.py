@@ -19,7 +19,7 @@ from celery_redislock.values.options import OnLocked
 from testbed import Worker
 
 APP = "benchmarks.worker"
-PLAIN, BARE, ROUND_TRIPS = "plain task", "bare scripts", "bare scripts, plain publish"
+PLAIN, BARE = "plain task", "bare scripts"
 RETRY_RECIPE = "self.retry(countdown=1)"
 ONCE_PER = "once_per"
 #: "auto" is the default, which goes by OURS.
@@ -61,14 +61,10 @@ class Tasks:
             finally:
                 lock.release()
 
-        def declare_bare(quickly: bool) -> Any:
-            bare_body, bare_base = bare_task(locks_url, body, quickly)
-            return self.declare(bare_body, base=bare_base, bind=True)
-
+        bare_body, bare_base = bare_task(locks_url, body)
         self.by_arguments = {
             PLAIN: self.declare(body),
-            BARE: declare_bare(quickly=True),
-            ROUND_TRIPS: declare_bare(quickly=False),
+            BARE: self.declare(bare_body, base=bare_base, bind=True),
             OURS: self.declare(body, base=SingletonTask),
             CELERY_ONCE: self.declare(body, base=celery_once.QueueOnce, once={"graceful": True}),
             CELERY_SINGLETON: self.declare(body, base=celery_singleton.Singleton),

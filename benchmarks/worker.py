@@ -18,7 +18,7 @@ app = Tasks(
 
 if "BENCH_WITHOUT_US" in os.environ:
     assert signals.worker_init.disconnect(hooks._on_worker_init)
-    assert signals.worker_process_init.disconnect(hooks._follow_plain_tasks)
+    assert signals.worker_process_init.disconnect(hooks._follow_tasks)
 
 # The testbed needs INFO to see a worker start. No side should pay for a line per task.
 for name in ("celery.app.trace", "celery.worker.strategy", "celery_redislock", "redis_lock"):

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.harness import FLOOR, OURS, Bench, one_core, payload
 from benchmarks.peers import PLUGINS, REDIS_LOCK
 from benchmarks.rows import Row, Samples, Target, figures
-from benchmarks.tasks import BARE, ONCE_PER, PLAIN, POLICIES, ROUND_TRIPS, Tasks, open_tasks
+from benchmarks.tasks import BARE, ONCE_PER, PLAIN, POLICIES, Tasks, open_tasks
 
 OTHER_POOLS = ("solo", "threads", "gevent", "eventlet")
 #: With a limit, some pools sleep for up to a second between batches, and that is all one sees.
@@ -25,14 +25,12 @@ _numbers = itertools.count()
 
 
 def prefork(bench: Bench) -> Iterator[Row]:
-    rates = _measure_on_several_workers(bench, (OURS, *PEERS, FLOOR, PLAIN, ROUND_TRIPS))
+    rates = _measure_on_several_workers(bench, (OURS, *PEERS, FLOOR, PLAIN))
     yield Row("Tasks, prefork", "/s", *rates, against=PLUGINS, target=Target(ratio=1))
     yield Row("Tasks, prefork, against a plain task", "/s", *rates, against=[PLAIN])
     name = "Tasks, prefork: time added to a plain task"
     added = _added(rates[0]), _added(rates[1])
     yield Row(name, "s", *added, against=[REDIS_LOCK], target=Target(ratio=2))
-    alone = [{OURS: times[ROUND_TRIPS], REDIS_LOCK: times[REDIS_LOCK]} for times in added]
-    yield Row("Tasks, prefork: time that the round trips alone add", "s", alone[0], alone[1])
 
     with _workers(bench, "prefork") as sides:
         variants = (*POLICIES, ONCE_PER)
@@ -79,7 +77,7 @@ def distant_locks(bench: Bench) -> Iterator[Row]:
 def _workers(
     bench: Bench, pool: str, callers_url: str = "", workers_url: str | None = None
 ) -> Iterator[Sides]:
-    """The other sides have a worker of their own, so that they do not pay for our hooks."""
+    """The other sides have a worker of their own, so that they do not pay for our signals."""
     with (
         open_tasks(bench, locks_url=callers_url) as ours,
         open_tasks(bench, bench.redis.url_for(db=1), callers_url) as others,
@@ -88,7 +86,7 @@ def _workers(
     ):
         own = {side: ours.by_arguments[side] for side in (OURS, ONCE_PER, *POLICIES)}
         own[_PLAIN_BESIDE_OURS] = ours.by_arguments[PLAIN]
-        theirs = {side: others.by_arguments[side] for side in (PLAIN, ROUND_TRIPS, *PLUGINS)}
+        theirs = {side: others.by_arguments[side] for side in (PLAIN, *PLUGINS)}
         theirs |= {REDIS_LOCK: others.by_key[REDIS_LOCK], FLOOR: others.by_arguments[BARE]}
         yield {
             side: partial(_rate, tasks, task)

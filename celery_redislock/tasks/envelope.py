@@ -14,8 +14,10 @@ from .headers import CALL_HEADER
 
 FORMAT_VERSION = 1
 
-# How to publish, not what. Without "expiration", a worker sees an expired call and ends it.
-_NOT_KEPT = ("declare", "retry", "retry_policy", "timeout", "confirm_timeout", "expiration")
+# How to publish, not what.
+_HOW = ("declare", "retry", "retry_policy")
+# Without "expiration", a worker sees an expired call and ends it.
+_NOT_KEPT = (*_HOW, "timeout", "confirm_timeout", "expiration")
 
 
 @dataclass(slots=True)
@@ -115,9 +117,7 @@ class DivertingProducer:
                 self._producer.maybe_declare(
                     entity, options.get("retry", False), **(options.get("retry_policy") or {})
                 )
-            how: dict[str, Any] = {
-                name: options[name] for name in ("retry", "retry_policy") if name in options
-            }
+            how = {name: options[name] for name in _HOW if name in options}
             self._id_lives = self._divert(Envelope.capture(body, options), how)
         elif self._id_lives:  # The task-sent event.
             self._producer.publish(body, **options)

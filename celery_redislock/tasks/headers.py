@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 #: Public: one call's `lock=` overrides.
 LOCK_HEADER = "redislock"
@@ -35,7 +35,7 @@ class CallHeader(TypedDict, total=False):
 def call_header(headers: Mapping[str, Any] | None, task_id: str | None) -> CallHeader:
     header: Any = headers.get(CALL_HEADER) if headers else None
     if isinstance(header, dict) and header.get("id") == task_id:
-        return header.copy()  # type: ignore[return-value]
+        return cast(CallHeader, dict(header))
     return {}
 
 

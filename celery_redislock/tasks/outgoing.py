@@ -1,5 +1,6 @@
 """One call on its way to the broker."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..process import logger
@@ -8,8 +9,11 @@ from ..values.errors import LockUnavailable
 from . import reports
 from .declaration import Target
 from .headers import CALL_HEADER, LOCK_HEADER, CallHeader, new_message, new_task_id
-from .sending import Send, send_quickly
+from .producer import BorrowingProducer
 from .settling import settle
+
+#: Celery's own `apply_async`.
+Send = Callable[..., Any]
 
 _NOT_PLAIN = ("task_id", "link", "link_error", "countdown", "eta", "chord", "group_id", "retries")
 _OWN_PRODUCER = ("producer", "publisher", "connection")
@@ -19,14 +23,14 @@ class Outgoing:
     #: Set once it is known that Redis will be asked about the call.
     target: Target
     keys: Keys
-    #: Its arguments fit the task, and the app leaves publishing to Celery.
-    is_ordinary = False
 
     def __init__(
-        self, task: Any, send: Send, args: Any, kwargs: Any, options: dict[str, Any]
+        self, task: Any, send: Send, args: Any, kwargs: Any, options: dict[str, Any], borrows: bool
     ) -> None:
         self.task, self._send = task, send
         self.args, self.kwargs, self.options = args, kwargs, options
+        #: Our producer may publish it.
+        self.borrows = borrows and not (options and any(map(options.get, _OWN_PRODUCER)))
         #: Nothing depends on this very message being the one that runs.
         self.plain = not options or not (
             any(map(options.get, _NOT_PLAIN))
@@ -43,15 +47,12 @@ class Outgoing:
     def overrides(self) -> Any:
         return None if self.plain else (self.options.get("headers") or {}).get(LOCK_HEADER)
 
-    @property
-    def may_borrow_producer(self) -> bool:
-        return self.is_ordinary and not any(map(self.options.get, _OWN_PRODUCER))
-
     def send(self, **extra: Any) -> Any:
         headers = {**(self.options.get("headers") or {}), CALL_HEADER: self.header}
         options = {**self.options, **extra, "task_id": self.header["id"], "headers": headers}
-        if self.may_borrow_producer and "producer" not in extra:
-            result = send_quickly(self.task.app, self._send, self.args, self.kwargs, options)
+        if self.borrows and not options.get("producer"):
+            with BorrowingProducer(self.task.app) as producer:
+                result = self._send(self.args, self.kwargs, **options | {"producer": producer})
         else:
             result = self._send(self.args, self.kwargs, **options)
         result.deduplicated = False

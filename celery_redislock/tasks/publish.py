@@ -21,10 +21,10 @@ from .declaration import Declaration, Target
 from .envelope import DivertingProducer, Envelope
 from .hand_off import hand_off
 from .headers import LOCK_HEADER
-from .outgoing import Outgoing
+from .outgoing import Outgoing, Send
 from .parking import park
 from .policies import POLICIES
-from .sending import BorrowingProducer, Send, publishes_as_celery_does
+from .producer import BorrowingProducer, publishes_as_celery_does
 from .shared_result import ShareableResult, SharedResult
 
 _TIMEOUT = 1.0
@@ -47,6 +47,7 @@ class Publisher:
         self._declaration: Declaration = task._declaration
         options = self._declaration.options
         self._can_share = options.dedupe and not isinstance(task.backend, RPCBackend)
+        self._borrows = publishes_as_celery_does(task)
         self._lease_ms = options.lease_ms
         self._ask_again_at = 0.0
 
@@ -54,7 +55,7 @@ class Publisher:
         return bool(self._task.app.conf["task_always_eager"])
 
     def publish(self, apply_async: Send, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
-        call = Outgoing(self._task, apply_async, args, kwargs, options)
+        call = Outgoing(self._task, apply_async, args, kwargs, options, self._borrows)
         try:
             keeper, plain, header = self._declaration.keeper, call.plain, call.header
         except LockUnavailable as error:  # A callable could not connect to a quorum's member.
@@ -78,7 +79,6 @@ class Publisher:
         if calls is None or target is None or monotonic() < self._ask_again_at:
             return call.send()
         call.target, call.keys = target, keeper.store.keys(target.name)
-        call.is_ordinary = self._publishes_as_celery_does
         shares = plain and not by_holder and self._shares(options, latest)
         if policy.parks_as and by_holder and continues:
             return self._park(call, front=True)
@@ -130,8 +130,7 @@ class Publisher:
         job = call.target.job
         queued = calls.claim(call.keys, job, task_id, self._lease_ms, _TIMEOUT, only_ask=True)
         if queued is not None and queued.may_be_lost:
-            call.options |= {"producer": None, "connection": None, "add_to_parent": False}
-            _send_again(call, task_id)
+            _send_again(call, task_id, producer=None, connection=None, add_to_parent=False)
         return queued is not None
 
     def _park(self, call: Outgoing, front: bool = False) -> Any:
@@ -161,13 +160,10 @@ class Publisher:
                 reports.contended(task, header["id"], name, parked.holders, "park", "is parked")
             return not merged_into
 
-        with (
-            BorrowingProducer(task.app)
-            if call.may_borrow_producer
-            else task.app.producer_or_acquire(call.options.get("producer"))
-        ) as producer:
+        app, given = task.app, call.options.get("producer")
+        with BorrowingProducer(app) if call.borrows else app.producer_or_acquire(given) as producer:
             if connection := call.options.get("connection"):  # Celery prefers it to a producer.
-                producer = task.app.amqp.Producer(connection, auto_declare=False)
+                producer = app.amqp.Producer(connection, auto_declare=False)
             result = call.send(producer=DivertingProducer(producer, divert), connection=None)
         if merged_into:
             return self._shared_result(call, merged_into[0])
@@ -198,10 +194,6 @@ class Publisher:
         return result
 
     @cached_property
-    def _publishes_as_celery_does(self) -> bool:
-        return publishes_as_celery_does(self._task)
-
-    @cached_property
     def _shareable_result_class(self) -> type[ShareableResult]:
         return type("AsyncResult", (ShareableResult, self._task.app.AsyncResult), {})
 
@@ -225,19 +217,19 @@ def _mark_continuation(call: Outgoing, target: Target | None) -> bool:
     return True
 
 
-def _send_claimed(call: Outgoing) -> Any:
+def _send_claimed(call: Outgoing, **extra: Any) -> Any:
     call.header.update({"lock": call.target.name, "job": call.target.job, "shareable": True})
     try:
-        return call.send()
+        return call.send(**extra)
     except BaseException as error:
         call.give_up(error)
         raise
 
 
-def _send_again(call: Outgoing, task_id: str) -> None:
+def _send_again(call: Outgoing, task_id: str, **extra: Any) -> None:
     """Publishes the call as the queued duplicate. If both arrive, the worker drops the later."""
     call.header = {"id": task_id, "message": task_id}
     why = "has had it queued for a lease without a start"
     reports.log(call.task, task_id, "is published again", call.target.name, why)
     # Without a backend, the discarded result cannot unsubscribe those who wait for its id.
-    _send_claimed(call).backend = None
+    _send_claimed(call, **extra).backend = None

@@ -18,7 +18,6 @@ from .publish import Publisher, with_overrides
 from .request import SingletonRequest
 from .run import run_locked
 from .status import LockStatus, lock_status
-from .tracing import followed
 
 
 class SingletonTask(Task):  # type: ignore[misc]
@@ -56,8 +55,6 @@ class SingletonTask(Task):  # type: ignore[misc]
         # still held when a retry is sent.
         if name == "run" and getattr(value, "locked_run", None) is not value:
             value = _locking(self, value)
-        elif name == "__trace__" and value is not None:
-            value = followed(self, value)
         super().__setattr__(name, value)
 
     @classmethod

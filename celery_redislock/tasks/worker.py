@@ -3,20 +3,25 @@
 import logging
 import os
 from contextlib import suppress
+from contextvars import ContextVar
+from time import monotonic
 from typing import Any
 
-from celery import bootsteps, concurrency, current_app, signals
+from celery import concurrency, signals
 from celery.concurrency.prefork import TaskPool as PreforkPool
 
+from ..locks.callers import current_caller
 from ..locks.locks import Locks
 from ..process import logger
 from ..timing.backup import Backup, Notes
 from ..timing.keeper import Keeper
 from ..values.errors import LockConfigError
+from .call import delivered_call
 from .request import withdraw
 from .sweeper import Sweeper
 from .task import SingletonTask
-from .tracing import followed
+
+_task_started: ContextVar[float] = ContextVar("redislock_task_started", default=float("inf"))
 
 
 class _Worker:
@@ -71,26 +76,36 @@ class _Worker:
             withdraw(self._app, message.headers, id)
 
 
-def _follow_plain_tasks(app: Any = current_app, **_: Any) -> None:
-    """Any task may use `with lock:`. A singleton task follows its own tracer."""
-    for task in app._tasks.values():
-        if task.__trace__ is not None and not isinstance(task, SingletonTask):
-            task.__trace__ = followed(task, task.__trace__)
-
-
-class FollowPlainTasks(bootsteps.StartStopStep):  # type: ignore[misc]
-    """The consumer makes new tracers each time that it connects, and so does each new child."""
-
-    requires = ("celery.worker.consumer.tasks:Tasks",)
-
-    def start(self, consumer: Any) -> None:
-        _follow_plain_tasks(consumer.app)
-
-
 def _on_worker_init(sender: Any, **_: Any) -> None:
-    sender.app.steps["consumer"].add(FollowPlainTasks)
+    _follow_tasks()
     with suppress(LockConfigError):  # Each task says so itself, with its name.
         sender.redislock = _Worker(sender, Locks.for_app(sender.app).keeper)
+
+
+def _follow_tasks(**_: Any) -> None:
+    signals.task_prerun.connect(_before_task)
+    signals.task_postrun.connect(_after_task)
+
+
+def _before_task(task: Any, **_: Any) -> None:
+    if not task.request.is_eager:
+        _task_started.set(monotonic())
+
+
+def _after_task(task: Any, task_id: str, state: str | None, **_: Any) -> None:
+    request = task.request
+    if request.is_eager:
+        return
+    current_caller().release_scoped(since=_task_started.get())
+    if not isinstance(task, SingletonTask):
+        return
+    call = delivered_call.get()
+    delivered_call.set(None)
+    if call is not None:
+        call.after_result(state)
+    # A call that is not accounted for has failed before it reached Redis.
+    if call is None or not call.accounted or call.was_published_for_another_key():
+        withdraw(task.app, request.headers, task_id)
 
 
 def _after_setup_logger(loglevel: Any, **_: Any) -> None:
@@ -101,5 +116,5 @@ def _after_setup_logger(loglevel: Any, **_: Any) -> None:
 
 def connect_signals() -> None:
     signals.worker_init.connect(_on_worker_init)
-    signals.worker_process_init.connect(_follow_plain_tasks)
+    signals.worker_process_init.connect(_follow_tasks)  # A spawned child inherits no receivers.
     signals.after_setup_logger.connect(_after_setup_logger)

@@ -1,28 +1,21 @@
-"""Our cheaper publish gives the broker what Celery's own would."""
+"""Our producer does what Celery's own would."""
 
 import json
 from unittest import mock
 
 import pytest
 import redis
-from celery import Task
+from celery import Celery, Task
 from celery.app.amqp import AMQP
 from celery.signals import before_task_publish
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 from kombu import Exchange, Queue
 from kombu.exceptions import EncodeError
 from kombu.transport.redis import Channel
 
 from celery_redislock import SingletonTask, singleton_task
 from celery_redislock.tasks.headers import CALL_HEADER
-from celery_redislock.tasks.sending import BorrowingProducer
 
 pytestmark = pytest.mark.usefixtures("patient_caller")
-
-texts = st.text(max_size=12) | st.text("a '\"\\\n", max_size=4)
-scalars = st.none() | st.booleans() | st.integers() | st.floats() | texts
-values = scalars | st.lists(scalars, max_size=2)
 
 
 @pytest.fixture(params=["auto", "queue"])
@@ -54,51 +47,10 @@ def take_message(redis_client):
     return message
 
 
-@settings(max_examples=300)
-@given(
-    args=st.lists(values, max_size=3),
-    kwargs=st.dictionaries(texts, values, max_size=2),
-    kind=st.sampled_from([tuple, list]),
-    longest=st.sampled_from([1024, 1024, None]) | st.integers(0, 30),
-)
-@example(args=["x" * 1019], kwargs={"a": "x" * 1015}, kind=tuple, longest=1024)
-@example(args=["x" * 1023], kwargs={"a": "x" * 1019}, kind=tuple, longest=1024)
-@example(args=[[[[[1]]]]], kwargs={}, kind=tuple, longest=1024)
-def test_the_message_is_the_one_of_a_plain_task(app, redis_client, args, kwargs, kind, longest):
-    redis_client.flushdb()
-    app.amqp.argsrepr_maxsize = app.amqp.kwargsrepr_maxsize = longest
-    ours = app.tasks.get("job") or declare(app)
-    plain = app.tasks.get("plain") or declare(app, "plain", Task)
-    ours.apply_async(kind(args), kwargs, priority=0)
-    plain.apply_async(kind(args), kwargs, priority=0)
+def test_the_message_is_the_one_of_a_plain_task(app, redis_client):
+    for task in (declare(app), declare(app, "plain", Task)):
+        task.apply_async([1, "it's"], {"a": [None]}, priority=0, headers={"own": 1})
     assert take_message(redis_client) == take_message(redis_client)
-
-
-def test_the_callers_own_reprs_stand(app, redis_client, policy):
-    declare(app, on_locked=policy).apply_async(["secret"], argsrepr="hidden")
-    assert take_message(redis_client)["headers"]["argsrepr"] == "hidden"
-
-
-class Hiding(Task):
-    def apply_async(self, *args, **options):
-        assert not isinstance(options.get("producer"), BorrowingProducer)
-        return super().apply_async(*args, **{"argsrepr": "hidden"} | options)
-
-
-class HidingAMQP(AMQP):
-    def as_task_v2(self, *args, argsrepr=None, **options):
-        return super().as_task_v2(*args, argsrepr=argsrepr or "hidden", **options)
-
-
-def test_a_base_class_can_hide_the_arguments(app, redis_client):
-    singleton_task(app=app, base=Hiding)(body).delay("secret")
-    assert take_message(redis_client)["headers"]["argsrepr"] == "hidden"
-
-
-def test_an_amqp_class_can_hide_the_arguments(app, redis_client):
-    app.amqp_cls = HidingAMQP
-    declare(app).delay("secret")
-    assert take_message(redis_client)["headers"]["argsrepr"] == "hidden"
 
 
 def borrowed_during(app, call):
@@ -124,9 +76,36 @@ def test_one_connection_is_borrowed_and_given_back(app, policy):
         borrowed_during(app, lambda: task.delay(n=2, unsendable=object()))
 
 
-def test_a_pool_with_a_timeout_sees_every_publish(app, policy):
-    app.conf.broker_pool_acquire_timeout = 5
-    assert borrowed_during(app, declare(app, on_locked=policy).delay) == [[1, 1]]
+def test_no_connection_is_held_while_a_router_runs(app):
+    """With all of them held, a router that asks the broker would wait for ever."""
+    held = []
+    app.conf.task_routes = [lambda *_, **__: held.append(len(app.pool._dirty))]
+    declare(app).delay()
+    assert held == [0]
+
+
+class OwnTask(Task):
+    def apply_async(self, *args, **options):
+        return super().apply_async(*args, **options)
+
+
+class OwnApp(Celery):
+    def send_task(self, *args, **options):
+        return super().send_task(*args, **options)
+
+
+class OwnAMQP(AMQP):
+    pass
+
+
+@pytest.mark.parametrize("own", ["apply_async", "send_task", "amqp", "timeout"])
+def test_an_app_with_its_own_ways_keeps_celerys_producer(redis_url, policy, own):
+    kind = OwnApp if own == "send_task" else Celery
+    with kind(broker=redis_url, amqp=OwnAMQP if own == "amqp" else None) as app:
+        app.conf.broker_pool_acquire_timeout = 5 if own == "timeout" else None
+        base = OwnTask if own == "apply_async" else None
+        task = singleton_task(app=app, base=base, on_locked=policy)(body)
+        assert borrowed_during(app, task.delay) == [[1, 1]]
 
 
 @pytest.mark.parametrize("option", ["producer", "connection"])
@@ -138,11 +117,11 @@ def test_the_callers_own_connection_is_used(app, redis_server, policy, option):
 
 
 @pytest.fixture
-def routed(app, label):
+def routed(app, label, policy):
     """A task whose message reaches its queue only through a binding."""
     app.conf.task_queues = [Queue(label, Exchange("topics", "topic"), routing_key="a.#")]
     app.conf.task_routes = {"job": {"queue": label, "routing_key": "a.b"}}
-    return declare(app)
+    return declare(app, on_locked=policy)
 
 
 def test_a_queue_is_declared_once(routed, redis_client, label):

@@ -4,7 +4,7 @@ import pytest
 
 from testbed import wait_until
 
-TASKS = "tests.tasks.tracing_tasks"
+TASKS = "tests.tasks.untidy_tasks"
 
 pytestmark = pytest.mark.usefixtures("patient_caller")
 
@@ -18,28 +18,14 @@ def is_held(setup, name):
     return setup.redis.client.exists(f"redislock:{{{name}}}")
 
 
-def assert_cleans_up(setup, task, label):
+@pytest.mark.parametrize("name", ["plain", "singleton"])
+def test_only_the_lock_of_a_block_that_was_cut_short_is_released(setup, label, name):
+    task = getattr(setup.tasks, name)
     task.delay(label).get(timeout=30)
     task.delay(f"{label}-next").get(timeout=30)  # The one slot is done with the first.
     assert not is_held(setup, label)
     assert is_held(setup, f"{label}-kept")
     assert is_held(setup, "from-the-start")
-
-
-@pytest.mark.parametrize("task", ["plain", "singleton"])
-def test_only_the_lock_of_a_block_that_was_cut_short_is_released(setup, label, task):
-    assert_cleans_up(setup, getattr(setup.tasks, task), label)
-
-
-def test_it_still_is_after_the_consumer_has_reconnected(start_celery, redis_server, label):
-    config = {"redislock_url": redis_server.url_for(db=2)}
-    setup = start_celery(TASKS, pool="threads", concurrency=1, config=config)
-    setup.redis.stop()
-    setup.redis.start()
-    setup.tasks.plain.delay(label).get(timeout=60)
-    with redis_server.connect(db=2) as locks:
-        wait_until(lambda: not locks.exists(f"redislock:{{{label}}}"))
-        assert locks.exists(f"redislock:{{{label}-kept}}")
 
 
 def test_a_call_that_fails_before_it_asks_for_its_lock_gives_up_its_claim(setup, label):
