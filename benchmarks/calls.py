@@ -12,7 +12,7 @@ from benchmarks.floor import Replay, record
 from benchmarks.harness import FLOOR, OURS, Bench, one_core
 from benchmarks.rows import Row, Target
 
-ROUNDS, UNPINNED_ROUNDS = 9, 3
+ROUNDS, ROUNDS_FOR_A_TARGET, UNPINNED_ROUNDS = 9, 27, 3
 TURN_SECONDS = 0.06
 
 
@@ -69,7 +69,7 @@ def call_cost(
             turns[FLOOR] = partial(ours.turn, count, replay)
             turns[FLOOR]()
         with one_core():
-            pinned = bench.take_turns(turns, ROUNDS)
+            pinned = bench.take_turns(turns, ROUNDS_FOR_A_TARGET if target else ROUNDS)
         turns.pop(FLOOR, None)
         unpinned = bench.take_turns(turns, UNPINNED_ROUNDS)
     return Row(name, "s", pinned, unpinned, len(trips) / count, target=target)

@@ -17,7 +17,7 @@ AHEAD, BEHIND, INK, FAINT = "#2b7bba", "#e08214", "#222", "#666"
 def chart(rows: Sequence[Row], caption: str) -> str:
     drawn = [(row, ratio) for row in rows if (ratio := row.ratio)]
     bottom = TOP + LINE * len(drawn)
-    legend = "Bar: ratio of the medians, cut at the axis's ends. Line: worst to best round. "
+    legend = "Bar: ratio of the medians, cut at the axis's ends. Line: middle half of rounds. "
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + BOTTOM}" '
         f'width="{WIDTH}" font-family="sans-serif" font-size="12">',

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from statistics import median
+from statistics import median, quantiles
 from typing import Literal, TypeVar
 
 from benchmarks.harness import FLOOR, OURS
@@ -30,7 +30,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Ratio:
-    """Above 1, we are ahead. `low` and `high` are the worst and the best round."""
+    """Above 1, we are ahead. The middle half of the rounds lie between `low` and `high`."""
 
     value: float
     low: float
@@ -67,8 +67,9 @@ class Row:
         # A peer that is too slow to repeat has one round, which stands beside each of ours.
         pairs = zip(self.samples[OURS], cycle(self.samples[self.peer]))
         value = (self.median(self.peer) / self.median(OURS)) ** power
-        rounds = [value, *((peer / ours) ** power for ours, peer in pairs if min(ours, peer) > 0)]
-        return Ratio(value, min(rounds), max(rounds))
+        rounds = [(peer / ours) ** power for ours, peer in pairs if min(ours, peer) > 0]
+        low, _, high = quantiles(rounds, method="inclusive") if len(rounds) > 1 else [value] * 3
+        return Ratio(value, min(low, value), max(high, value))
 
     @property
     def meets_target(self) -> bool:

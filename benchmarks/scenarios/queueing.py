@@ -65,7 +65,7 @@ def hand_off(bench: Bench) -> Iterator[Row]:
         lines[f"ours, {shallow} parked"] = _Line(bench, tasks, shallow)
         sides = {side: partial(line.hand_off, shallow // 2) for side, line in lines.items()}
         bench.take_turns(sides, rounds=1)
-        samples = bench.take_turns(sides, rounds=7)
+        samples = bench.take_turns(sides, rounds=15)
         for line in lines.values():
             line.lock.release()
     # The aim is the same cost, to within the noise.
