@@ -68,6 +68,8 @@ def new_locks(deployment, label, monkeypatch):
     hear_every_replica(monkeypatch)
     if deployment.kind == "quorum":
         hear_every_server(monkeypatch)
+        # A server that is slow to connect would miss the bid, and get the lock only at a renewal.
+        monkeypatch.setattr("celery_redislock.storage.fanout._DIAL_COURTESY", 30)
     with ExitStack() as cleanup:
 
         def new():
