@@ -20,6 +20,19 @@ _OWN_PRODUCER = ("producer", "publisher", "connection")
 
 
 class Outgoing:
+    __slots__ = (
+        "_send",
+        "args",
+        "borrows",
+        "header",
+        "keys",
+        "kwargs",
+        "options",
+        "plain",
+        "target",
+        "task",
+    )
+
     #: Set once it is known that Redis will be asked about the call.
     target: Target
     keys: Keys

@@ -53,8 +53,7 @@ def _hashed(parameters: Parameters, only: Iterable[str] | None) -> KeyFunction:
     chosen = None if only is None else set(only)
     for name in chosen or ():
         parameters.reader(name, f"key {only!r}")
-    rest = parameters.var_keyword
-    flatten = rest is not None and (chosen is None or rest not in chosen)
+    flatten = chosen is None or parameters.var_keyword not in chosen
 
     def build(arguments: Arguments) -> str:
         parts: list[bytes] = []
